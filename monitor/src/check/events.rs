@@ -1,0 +1,241 @@
+//! Event declarations, and the fields that rules read from their parameters.
+
+use std::collections::HashMap;
+
+use smol_str::SmolStr;
+
+use super::types::{Scalar, TYPE_NAMES, Type};
+use super::{Check, Checker, Typed};
+use crate::model::Expression;
+use crate::syntax::ast::{self, ExpressionKind, Item, Pattern};
+use crate::{Diagnostic, EventId, EventType, Parameter, Span, ValueType};
+
+/// An argument's position must fit a key pattern's byte.
+const MAX_PARAMETERS: usize = 255;
+
+#[derive(Default)]
+pub(super) struct Events<'a> {
+    pub by_name: HashMap<SmolStr, EventId>,
+    pub declarations: HashMap<EventId, &'a ast::Event>,
+    pub parameter_types: Vec<Vec<Scalar>>,
+}
+
+impl<'a> Checker<'a> {
+    pub(super) fn declare_events(&mut self, root: &'a ast::Scope) {
+        for (name, parameters) in [("$end", &[][..]), ("$exit", &[("pid".into(), ValueType::Int)])] {
+            let id = self.add_event(name.into(), Span::default(), parameters);
+            self.events.by_name.insert(name.into(), id);
+        }
+        self.declare_events_in(root);
+    }
+
+    fn declare_events_in(&mut self, scope: &'a ast::Scope) {
+        for item in &scope.items {
+            match item {
+                Item::Event(event) => _ = self.declare_event(event),
+                Item::Scope(inner) => self.declare_events_in(inner),
+                _ => {}
+            }
+        }
+    }
+
+    pub(super) fn add_event(
+        &mut self,
+        name: SmolStr,
+        span: Span,
+        parameters: &[(SmolStr, ValueType)],
+    ) -> EventId {
+        let id = EventId(self.model.events.len() as u32);
+        self.events
+            .parameter_types
+            .push(parameters.iter().map(|&(_, declared)| self.types.fresh(declared)).collect());
+        let parameters =
+            parameters.iter().cloned().map(|(name, value_type)| Parameter { name, value_type, field: None });
+        let parameters = parameters.collect();
+        self.model.events.push(EventType {
+            id,
+            name,
+            span,
+            component: None,
+            parameters,
+            sources: vec![],
+            is_declared: false,
+        });
+        id
+    }
+
+    fn declare_event(&mut self, event: &'a ast::Event) -> Check<()> {
+        let name = &event.name;
+        let component = event.component.as_ref().map(|component| component.text.clone());
+        self.ordinary_name(name)?;
+        if let Some(id) = self.events.by_name.get(&name.text) {
+            let first = self.events.declarations[id];
+            let same_component = self.model.events[id.index()].component == component;
+            if first.spelling == event.spelling && first.is_async == event.is_async && same_component {
+                return Ok(());
+            }
+            let message = format!(
+                "`{}` is declared differently at {}",
+                name.text,
+                self.sources.locate(first.name.span)
+            );
+            return self.fail(
+                Diagnostic::error(name.span, message)
+                    .help("event names are global: rename one, or make them alike"),
+            );
+        }
+        if event.parameters.len() > MAX_PARAMETERS {
+            return self.fail(Diagnostic::error(
+                name.span,
+                format!("an event has at most {MAX_PARAMETERS} parameters"),
+            ));
+        }
+        _ = self.distinct_names(event.parameters.iter().map(|parameter| &parameter.name));
+        let declared =
+            |parameter: &ast::Parameter| (parameter.name.text.clone(), self.parameter_type(parameter));
+        let parameters: Vec<_> = event.parameters.iter().map(declared).collect();
+        let id = self.add_event(name.text.clone(), name.span, &parameters);
+        let declared = &mut self.model.events[id.index()];
+        (declared.component, declared.sources, declared.is_declared) =
+            (component, event.sources.clone(), true);
+        self.events.by_name.insert(name.text.clone(), id);
+        self.events.declarations.insert(id, event);
+        event.sources.iter().for_each(|source| self.source(event, source));
+        Ok(())
+    }
+
+    fn parameter_type(&mut self, parameter: &ast::Parameter) -> ValueType {
+        let Some(declared) = &parameter.declared_type else { return ValueType::Any };
+        match self.base_type(declared) {
+            Ok(base) if base != ValueType::Clock && declared.map_depth == 0 => return base,
+            Ok(_) => self.diagnostics.push(
+                Diagnostic::error(declared.base.span, "an event cannot carry a map or a clock")
+                    .help("keep it in `state`"),
+            ),
+            Err(_) => {}
+        }
+        ValueType::Any
+    }
+
+    pub(super) fn base_type(&mut self, declared: &ast::Type) -> Check<ValueType> {
+        let name = &declared.base;
+        if let Some(&(_, value_type)) = TYPE_NAMES.iter().find(|(known, _)| name.text == *known) {
+            return Ok(value_type);
+        }
+        let error = Diagnostic::error(name.span, format!("`{}` is not a type", name.text));
+        self.fail(match &*name.text {
+            "long" | "short" | "unsigned" | "size_t" => error.help("`int` holds every 64-bit value"),
+            "double" | "time" | "duration" => error.help("use `float`"),
+            other => error
+                .help("the types are `int`, `float`, `boolean`, `string`, `object` and `clock`")
+                .suggest(other, TYPE_NAMES.map(|(name, _)| name)),
+        })
+    }
+
+    /// Checks that a source gives each parameter one value.
+    fn source(&mut self, event: &ast::Event, source: &ast::Source) {
+        let parameters = || event.parameters.iter().map(|parameter| &*parameter.name.text);
+        _ = self.distinct_names(source.bindings.iter().map(|(name, _)| name));
+        for (name, _) in
+            source.bindings.iter().filter(|(name, _)| !parameters().any(|known| name.text == known))
+        {
+            let message = format!("`{}` is not a parameter of `{}`", name.text, event.name.text);
+            let error = Diagnostic::error(name.span, message).help("add it to the event's parameters");
+            self.diagnostics.push(error.suggest(&name.text, parameters()));
+        }
+        let arguments: Vec<_> = match &source.pattern {
+            Pattern::Function(function) => function.arguments.iter().chain(&function.returning).collect(),
+            Pattern::Usdt { arguments, .. } => arguments.iter().collect(),
+            Pattern::Line { .. } | Pattern::Method | Pattern::Term => return,
+        };
+        let named = || arguments.iter().filter_map(|argument| argument.name.as_ref());
+        _ = self.distinct_names(named());
+        let given: Vec<_> =
+            named().chain(source.bindings.iter().map(|(name, _)| name)).map(|name| &*name.text).collect();
+        for name in event
+            .parameters
+            .iter()
+            .map(|parameter| &parameter.name)
+            .filter(|name| !given.contains(&&*name.text))
+        {
+            let help = format!("name it in the pattern, or add `where {{ {} := ...; }}`", name.text);
+            let error = Diagnostic::error(name.span, format!("the pattern gives `{}` no value", name.text))
+                .help(help);
+            let spare = given.iter().copied().filter(|&given| !parameters().any(|known| known == given));
+            self.diagnostics.push(error.suggest(&name.text, spare));
+        }
+    }
+
+    /// The event's argument that `value` is, if it is one.
+    pub(super) fn argument_position(&self, value: &Expression) -> Option<usize> {
+        let keys = self.rule.trigger.as_ref()?.keys;
+        match *value {
+            Expression::Argument(position) => Some(position as usize),
+            Expression::Key(key) if keys.named.has(key) => Some(keys.arguments[key].into()),
+            _ => None,
+        }
+    }
+
+    /// Makes a field or an element of `base` one more argument of the current event.
+    pub(super) fn capture(
+        &mut self,
+        base: &Typed,
+        step: &str,
+        span: Span,
+        extend: impl FnOnce(Box<ast::Expression>) -> ExpressionKind,
+    ) -> Check<Typed> {
+        let Some(id) = self.current_event() else {
+            return Ok(self.typed(Expression::Argument(0), ValueType::Any));
+        };
+        let position = self.argument_position(&base.expression);
+        let Some(position) = position.filter(|_| self.model.events[id.index()].is_declared) else {
+            let message = "fields are read when an event happens, so only its arguments have any";
+            return self.fail(
+                Diagnostic::error(span, message).help("store the field itself in state, in an earlier rule"),
+            );
+        };
+        let parameters = &mut self.model.events[id.index()].parameters;
+        let name = SmolStr::new(format!("{}{step}", parameters[position].name));
+        let position = parameters.iter().position(|parameter| parameter.name == name).unwrap_or_else(|| {
+            let Parameter { name: base_name, field, .. } = parameters[position].clone();
+            let base = field.unwrap_or(ast::Expression { kind: ExpressionKind::Name(base_name), span });
+            let field = Some(ast::Expression { kind: extend(Box::new(base)), span });
+            parameters.push(Parameter { name, value_type: ValueType::Any, field });
+            self.events.parameter_types[id.index()].push(self.types.fresh(ValueType::Any));
+            parameters.len() - 1
+        });
+        let value_type = Type::Scalar(self.events.parameter_types[id.index()][position]);
+        Ok(Typed { expression: Expression::Argument(position as u32), value_type })
+    }
+
+    pub(super) fn declared_parameters(&self, id: EventId) -> Vec<SmolStr> {
+        let parameters = self.model.events[id.index()].parameters.iter();
+        parameters
+            .filter(|parameter| parameter.field.is_none())
+            .map(|parameter| parameter.name.clone())
+            .collect()
+    }
+
+    pub(super) fn settle_types(&mut self) {
+        self.types.settle();
+        for (event, types) in self.model.events.iter_mut().zip(&self.events.parameter_types) {
+            for (parameter, &scalar) in event.parameters.iter_mut().zip(types) {
+                parameter.value_type = self.types.of(scalar);
+            }
+        }
+        for (names, scope) in self.scopes.iter().zip(&self.model.scopes) {
+            for (&key, (component, elsewhere)) in &names.key_components {
+                if let (ValueType::Object, Some(&span)) =
+                    (self.types.of(names.key_types[key]), elsewhere.first())
+                {
+                    let message = format!(
+                        "key `{}` is an object of `{component}`, which no other component can name",
+                        scope.keys[key]
+                    );
+                    self.diagnostics
+                        .push(Diagnostic::error(span, message).help("use an id that both components know"));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Each instance's last events.
+
+use pltrace_evaluator::Value;
+
+use super::rows::Row;
+use crate::compile::{Program, Shape};
+use crate::{PastEvent, Stamp};
+
+pub(super) const DEPTH: usize = 8;
+
+/// A ring for each row. It is stored by position in the ring, so rows with few events cost little.
+pub(super) struct History {
+    width: usize,
+    /// How many events each row has had; once the ring is full, it counts from `DEPTH` to twice that.
+    counts: Vec<u8>,
+    layers: [Layer; DEPTH],
+}
+
+#[derive(Default)]
+struct Layer {
+    entries: Vec<Entry>,
+    arguments: Vec<Value>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Entry {
+    pub index: u64,
+    pub stamp: Stamp,
+    pub shape: u32,
+}
+
+impl History {
+    pub fn new(width: usize) -> Self {
+        Self { width, counts: Vec::new(), layers: Default::default() }
+    }
+
+    #[inline]
+    pub fn clear(&mut self, row: Row) {
+        match self.counts.get_mut(row as usize) {
+            Some(count) => *count = 0,
+            None => self.counts.resize(row as usize + 1, 0),
+        }
+    }
+
+    #[inline(always)]
+    pub fn record(&mut self, row: Row, entry: Entry, shape: &Shape, arguments: &[Value]) {
+        let places = self.push(row, entry);
+        places
+            .iter_mut()
+            .zip(&shape.stored)
+            .for_each(|(place, &position)| place.assign(&arguments[position]));
+    }
+
+    #[inline(always)]
+    fn push(&mut self, row: Row, entry: Entry) -> &mut [Value] {
+        let row = row as usize;
+        let count = usize::from(self.counts[row]);
+        self.counts[row] = (((count + 1) % DEPTH) | ((count + 1) | count) & DEPTH) as u8;
+        let layer = &mut self.layers[count % DEPTH];
+        if layer.entries.len() <= row {
+            layer.grow(row + 1, self.width);
+        }
+        layer.entries[row] = entry;
+        &mut layer.arguments[row * self.width..][..self.width]
+    }
+
+    /// The layers that hold a row's events, oldest first.
+    fn layers_of(&self, row: Row) -> impl DoubleEndedIterator<Item = usize> + use<> {
+        let count = usize::from(self.counts[row as usize]);
+        (count.saturating_sub(DEPTH)..count).map(|position| position % DEPTH)
+    }
+
+    pub fn last_index(&self, row: Row) -> u64 {
+        self.layers_of(row).next_back().map_or(0, |layer| self.layers[layer].entries[row as usize].index)
+    }
+
+    pub fn copy(&mut self, from: Row, to: Row) {
+        for layer in self.layers_of(from) {
+            let Layer { entries, arguments } = &self.layers[layer];
+            let (entry, stored) =
+                (entries[from as usize], arguments[from as usize * self.width..][..self.width].to_vec());
+            self.push(to, entry).clone_from_slice(&stored);
+        }
+    }
+
+    pub fn events(&self, row: Row, program: &Program, keys: &[Value]) -> Vec<PastEvent> {
+        let event = |layer: usize| {
+            let entry = self.layers[layer].entries[row as usize];
+            let shape = &program.shapes[entry.shape as usize];
+            let event = &program.model.events[shape.event.index()];
+            let mut arguments = vec![Value::Null; event.parameters.len()];
+            shape
+                .keys
+                .named
+                .iter()
+                .for_each(|key| arguments[usize::from(shape.keys.arguments[key])] = keys[key].clone());
+            let stored = &self.layers[layer].arguments[row as usize * self.width..];
+            shape
+                .stored
+                .iter()
+                .zip(stored)
+                .for_each(|(&position, value)| arguments[position] = value.clone());
+            PastEvent::new(event, &arguments, entry.index, entry.stamp)
+        };
+        self.layers_of(row).map(event).collect()
+    }
+}
+
+impl Layer {
+    #[cold]
+    fn grow(&mut self, rows: usize, width: usize) {
+        let rows = rows.next_multiple_of(64);
+        self.entries.resize(rows, Entry::default());
+        self.arguments.resize(rows * width, Value::Null);
+    }
+}

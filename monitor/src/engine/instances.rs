@@ -1,0 +1,541 @@
+//! Starts, finds, runs and ends the instances of every scope.
+
+use std::cell::Cell;
+
+use pltrace_evaluator::{Fault, Operand, Time, Value};
+use smallvec::SmallVec;
+
+use super::host::{Finding, Occurrence, Store};
+use super::rows::{Header, Key, Row};
+use super::run::{Context, Run, Subject};
+use super::slices::{Parent, Slices};
+use super::table::Table;
+use super::timers::Due;
+use crate::Indexing;
+use crate::compile::{CompiledRule, Lookup, Program, Route, Selector, Start};
+use crate::model::{KeySet, ScopeKind, Trigger};
+
+/// Up to this many instances, an event reaches them all, so that their histories are complete.
+pub(super) const FEW: usize = 4;
+
+/// A `foreach` keeps this many idle instances, and any for this many events, for the sake of their history.
+const KEPT_IDLE: usize = 1 << 16;
+
+/// It keeps more when an idle instance also tells that its state has been written.
+const KEPT_IDLE_WHEN_LATE: usize = 1 << 20;
+
+pub(super) struct Scopes {
+    /// By scope. A sliced scope's is empty.
+    tables: Vec<Table>,
+    slices: Vec<Option<Slices>>,
+    /// By scope, the next row to consider forgetting.
+    sweeps: Vec<Row>,
+    selected: Vec<Row>,
+}
+
+impl Scopes {
+    pub fn new(context: &mut Context, indexing: Indexing) -> Self {
+        let plans = context.program.scopes.iter();
+        let mut scopes = Self {
+            tables: plans
+                .clone()
+                .map(|plan| Table::new(plan.layout.width(), plan.history_width, &plan.groups, indexing))
+                .collect(),
+            slices: plans
+                .clone()
+                .enumerate()
+                .map(|(scope, _)| Slices::new(context.program, scope, indexing))
+                .collect(),
+            sweeps: vec![0; plans.len()],
+            selected: Vec::new(),
+        };
+        scopes.create(0, 0, Key::in_order(KeySet::default(), &[]), context);
+        scopes
+    }
+
+    #[inline(always)]
+    pub fn deliver(&mut self, occurrence: &Occurrence, context: &mut Context) {
+        let has_unreadable =
+            occurrence.arguments.iter().any(|argument| matches!(argument, Value::Unreadable(_)));
+        for route in &context.program.routes[occurrence.id.index()] {
+            if route.is_direct && !has_unreadable {
+                self.deliver_directly(route, occurrence, context);
+            } else {
+                self.deliver_generally(route, occurrence, context);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn deliver_directly(&mut self, route: &Route, occurrence: &Occurrence, context: &mut Context) {
+        let target = &route.targets[0];
+        let key = Key::in_arguments(&target.selector.keys, occurrence.arguments);
+        let Some(row) =
+            self.tables[route.scope].find(key).or_else(|| self.start_directly(route, key, context))
+        else {
+            return;
+        };
+        self.record(route.scope, row, target.shape, occurrence, context);
+        self.run_rules(route, row, |_, _| true, occurrence, context);
+    }
+
+    #[inline(never)]
+    fn start_directly(&mut self, route: &Route, key: Key, context: &mut Context) -> Option<Row> {
+        let named = route.starts.first()?.parents.keys.named;
+        let parent = self.tables[context.program.scopes[route.scope].parent?].find(key.on(named))?;
+        Some(self.create(route.scope, parent, key, context))
+    }
+
+    #[inline(never)]
+    fn deliver_generally(&mut self, route: &Route, occurrence: &Occurrence, context: &mut Context) {
+        let arguments = occurrence.arguments;
+        let accepts = |rule: &CompiledRule| {
+            unreadable_argument(&rule.trigger, arguments).is_none() && rule.trigger.accepts(arguments)
+        };
+        warn_of_unroutable(route, occurrence, context);
+        let mut selected = std::mem::take(&mut self.selected);
+        if self.slices[route.scope].is_some() {
+            self.deliver_to_slices(route, accepts, occurrence, &mut selected, context);
+            return self.selected = selected;
+        }
+        let first_new = context.run.last_serial + 1;
+        let mut started = SmallVec::<[(Row, u32); 2]>::new();
+        for start in
+            route.starts.iter().filter(|start| unreadable_argument(&start.trigger, arguments).is_none())
+        {
+            self.start(route.scope, start, arguments, &mut selected, &mut started, context);
+        }
+        selected.clear();
+        let table = &self.tables[route.scope];
+        for (position, target) in route.targets.iter().enumerate() {
+            if route.rules.iter().any(|rule| rule.target == position && accepts(rule)) {
+                table.select(
+                    target.selector.lookup,
+                    Key::in_arguments(&target.selector.keys, arguments),
+                    &mut selected,
+                );
+            }
+        }
+        table.oldest_first(&mut selected);
+        started
+            .into_iter()
+            .for_each(|(row, shape)| self.record(route.scope, row, shape, occurrence, context));
+        let may_rest = selected.len() > FEW && route.rules.iter().all(accepts);
+        for &row in &selected {
+            let is_new = self.tables[route.scope].rows.header(row).serial >= first_new;
+            self.deliver_to(route, row, (is_new, may_rest), accepts, occurrence, context);
+        }
+        self.selected = selected;
+    }
+
+    fn deliver_to(
+        &mut self,
+        route: &Route,
+        row: Row,
+        (is_new, may_rest): (bool, bool),
+        accepts: impl Fn(&CompiledRule) -> bool,
+        occurrence: &Occurrence,
+        context: &mut Context,
+    ) {
+        let agrees = |selector: &Selector, values: &[Value]| {
+            Key::in_arguments(&selector.keys, occurrence.arguments).agrees_with(values)
+        };
+        let values = self.tables[route.scope].rows.values(row);
+        let mut reached = route
+            .targets
+            .iter()
+            .filter(|target| route.targets.len() == 1 || agrees(&target.selector, values));
+        let Some((target, is_only_target)) = reached.next().map(|target| (target, reached.next().is_none()))
+        else {
+            return;
+        };
+        if !is_new {
+            self.record(route.scope, row, target.shape, occurrence, context);
+        }
+        let applies = |rule: &CompiledRule, values: &[Value]| {
+            accepts(rule)
+                && (route.targets.len() == 1 || agrees(&route.targets[rule.target].selector, values))
+        };
+        self.run_rules(route, row, applies, occurrence, context);
+        if let (Lookup::Group(group), true) =
+            (target.selector.lookup, may_rest && is_only_target && context.run.results.is_inert())
+        {
+            self.tables[route.scope].rest(group, row);
+        }
+    }
+
+    /// Starts an instance under each enclosing one that agrees with the event and lacks it.
+    fn start(
+        &mut self,
+        scope: usize,
+        start: &Start,
+        arguments: &[Value],
+        parents: &mut Vec<Row>,
+        started: &mut SmallVec<[(Row, u32); 2]>,
+        context: &mut Context,
+    ) {
+        let plan = &context.program.scopes[scope];
+        let (Some(outer), true) = (plan.parent, start.trigger.accepts(arguments)) else { return };
+        let (outer_keys, named) =
+            (context.program.scopes[outer].layout.keys, Key::in_arguments(&start.trigger.keys, arguments));
+        self.select(outer, &start.parents, arguments, parents);
+        for &parent in parents.iter() {
+            let inherited = self.tables[outer].rows.values(parent)[..outer_keys].iter();
+            let keys: SmallVec<[Value; 4]> =
+                inherited.chain((outer_keys..plan.layout.keys).map(|key| named.get(key))).cloned().collect();
+            let key = Key::in_order(KeySet::first(keys.len()), &keys);
+            if self.tables[scope].find(key).is_none() {
+                started.push((self.create(scope, parent, key, context), start.shape));
+            }
+        }
+    }
+
+    fn select(&self, scope: usize, selector: &Selector, arguments: &[Value], selected: &mut Vec<Row>) {
+        selected.clear();
+        self.tables[scope].select(selector.lookup, Key::in_arguments(&selector.keys, arguments), selected);
+        self.tables[scope].oldest_first(selected);
+    }
+
+    #[inline(always)]
+    fn record(&mut self, scope: usize, row: Row, shape: u32, occurrence: &Occurrence, context: &Context) {
+        let entry = context.run.entry(occurrence, shape);
+        self.tables[scope].history.record(
+            row,
+            entry,
+            &context.program.shapes[shape as usize],
+            occurrence.arguments,
+        );
+    }
+
+    #[inline(always)]
+    fn run_rules(
+        &mut self,
+        route: &Route,
+        row: Row,
+        applies: impl Fn(&CompiledRule, &[Value]) -> bool,
+        occurrence: &Occurrence,
+        context: &mut Context,
+    ) {
+        let scope = route.scope;
+        context.run.results.begin();
+        for rule in &route.rules {
+            let (outer, inner) = self.tables.split_at_mut(scope);
+            let parent = inner[0].rows.header(row).parent;
+            let values = inner[0].rows.values_mut(row);
+            if !applies(rule, values) {
+                continue;
+            }
+            context.evaluate(
+                &rule.code,
+                occurrence,
+                InstanceStore { values, outer, program: context.program, scope, parent },
+            );
+            if !context.run.results.findings.is_empty() {
+                self.act_on_findings(scope, row, rule, occurrence, context);
+            }
+            if context.run.results.done {
+                return self.end(scope, row, context.program, context.run);
+            }
+        }
+        if context.run.results.changed {
+            self.tables[scope].wake(row);
+        }
+    }
+
+    #[inline(never)]
+    fn act_on_findings(
+        &mut self,
+        scope: usize,
+        row: Row,
+        rule: &CompiledRule,
+        occurrence: &Occurrence,
+        context: &mut Context,
+    ) {
+        let (program, table) = (context.program, &self.tables[scope]);
+        let keys = &table.rows.values(row)[..program.scopes[scope].layout.keys];
+        let may_have_missed_events =
+            may_have_missed_events(&self.tables, program, context.run, (scope, row), rule.reads_state);
+        let subject = Subject {
+            scope,
+            keys,
+            may_have_missed_events,
+            history: &|| table.history.events(row, program, keys),
+        };
+        let mut findings = std::mem::take(&mut context.run.results.findings);
+        for (finding, doubted) in findings.drain(..) {
+            let ((scope, row), slot) = match finding {
+                Finding::ClockStarted(Operand::Own(slot)) => ((scope, row), slot),
+                Finding::ClockStarted(Operand::Outer { depth, slot }) => {
+                    (ancestor(&self.tables, program, (scope, row), depth), slot)
+                }
+                finding => {
+                    let report = context.report(finding, doubted, rule, occurrence, &subject);
+                    report.into_iter().for_each(|report| context.publish(report, occurrence.stamp));
+                    continue;
+                }
+            };
+            let layout = &program.scopes[scope].layout;
+            context
+                .run
+                .timers
+                .schedule(scope, &self.tables[scope].rows, row, layout, |clock| clock == slot as usize);
+        }
+        context.run.results.findings = findings;
+    }
+
+    #[inline(always)]
+    fn create(&mut self, scope: usize, parent: Row, key: Key, context: &mut Context) -> Row {
+        let plan = &context.program.scopes[scope];
+        if plan.is_forgettable && self.tables[scope].rows.len() > KEPT_IDLE {
+            self.forget_idle(scope, context);
+        }
+        let header = Header { serial: context.run.new_serial(), parent, bound: key.bound };
+        let keys = plan.layout.keys;
+        let row = self.tables[scope].insert(header, |slot| {
+            if slot < keys { key.get(slot) } else { &plan.layout.initial[slot - keys] }
+        });
+        for &(child, _) in &plan.children {
+            if let Some(slices) = &mut self.slices[child] {
+                slices.open(&Parent::new(&self.tables, context.program, scope, row), context);
+            }
+        }
+        row
+    }
+
+    /// Looks at two rows for each one made, so that memory follows the keys in use without a full scan.
+    #[inline(never)]
+    fn forget_idle(&mut self, scope: usize, context: &mut Context) {
+        let layout = &context.program.scopes[scope].layout;
+        for _ in 0..2 {
+            let Table { rows, history, .. } = &self.tables[scope];
+            let row = self.sweeps[scope];
+            self.sweeps[scope] = (row + 1) % rows.end();
+            let state = &rows.values(row)[layout.keys..layout.marks.start];
+            if rows.header(row).serial != 0
+                && (layout.marks.is_empty() || rows.len() > KEPT_IDLE_WHEN_LATE)
+                && state.iter().zip(&layout.initial).all(|(value, initial)| value.is_identical(initial))
+                && history.last_index(row) + (KEPT_IDLE as u64) < context.run.index
+            {
+                self.end(scope, row, context.program, context.run);
+            }
+        }
+    }
+
+    /// Ends an instance and its inner ones.
+    fn end(&mut self, scope: usize, row: Row, program: &Program, run: &mut Run) {
+        for &(child, lookup) in &program.scopes[scope].children {
+            let key = self.tables[scope].rows.key(row);
+            if let Some(slices) = &mut self.slices[child] {
+                slices.close(key, run);
+                continue;
+            }
+            let mut children = Vec::new();
+            self.tables[child].select(lookup, key, &mut children);
+            children.into_iter().for_each(|inner| self.end(child, inner, program, run));
+        }
+        self.tables[scope].remove(row);
+        run.instances -= 1;
+    }
+
+    pub fn stands(&self, due: &Due, program: &Program) -> bool {
+        let scope = due.scope as usize;
+        match &self.slices[scope] {
+            Some(slices) => slices.stands(due, program),
+            None => due.stands(&self.tables[scope].rows, &program.scopes[scope].layout),
+        }
+    }
+
+    /// Clears a deadline that is due, and returns its instance's keys.
+    pub fn expire(&mut self, due: &Due, program: &Program) -> SmallVec<[Value; 3]> {
+        let layout = &program.scopes[due.scope as usize].layout;
+        let values = self.tables[due.scope as usize].rows.values_mut(due.row);
+        values[layout.deadlines[due.deadline as usize].slot] = Value::Null;
+        values[..layout.keys].iter().cloned().collect()
+    }
+
+    #[inline(always)]
+    pub fn warm(&self, routes: &[Route], arguments: &[Value]) {
+        for route in routes.iter().filter(|route| route.is_direct) {
+            let table = &self.tables[route.scope];
+            let row = table.find(Key::in_arguments(&route.targets[0].selector.keys, arguments));
+            std::hint::black_box(row.map(|row| table.history.last_index(row)));
+        }
+    }
+}
+
+/// The hand-over to sliced scopes.
+impl Scopes {
+    fn deliver_to_slices(
+        &mut self,
+        route: &Route,
+        accepts: impl Fn(&CompiledRule) -> bool,
+        occurrence: &Occurrence,
+        parents: &mut Vec<Row>,
+        context: &mut Context,
+    ) {
+        let program = context.program;
+        let (Some(outer), Some(mut slices)) =
+            (program.scopes[route.scope].parent, self.slices[route.scope].take())
+        else {
+            return;
+        };
+        // Every key that the event shows is seen before any of its rules runs.
+        for is_running in [false, true] {
+            for rule in route.rules.iter().filter(|rule| accepts(rule)) {
+                let target = &route.targets[rule.target];
+                self.select(outer, &target.selector, occurrence.arguments, parents);
+                for &row in parents.iter() {
+                    let parent = Parent::new(&self.tables, program, outer, row);
+                    match is_running {
+                        false => slices.see(&parent, rule, occurrence, context),
+                        true => slices.step(&parent, rule, target.shape, occurrence, context),
+                    }
+                }
+            }
+        }
+        slices.publish(context);
+        self.slices[route.scope] = Some(slices);
+    }
+
+    /// Fires `first`, and every other deadline of its scope at that time, whose reports go in order of age.
+    pub fn fire_slices(&mut self, first: Due, context: &mut Context) {
+        let (scope, program) = (first.scope as usize, context.program);
+        let (Some(outer), Some(slices)) = (program.scopes[scope].parent, &mut self.slices[scope]) else {
+            return;
+        };
+        let mut batch = vec![first];
+        batch.extend(std::iter::from_fn(|| {
+            context.run.timers.pop_if(|due| (due.at, due.scope) == (first.at, first.scope))
+        }));
+        batch.sort_by_key(|due| due.deadline);
+        for due in batch {
+            let parent = slices
+                .stands(&due, program)
+                .then(|| slices.key_of(&due, program).on(KeySet::first(program.scopes[outer].layout.keys)));
+            if let Some(row) = parent.and_then(|key| self.tables[outer].find(key)) {
+                slices.fire(&Parent::new(&self.tables, program, outer, row), &due, context);
+            }
+        }
+        slices.publish(context);
+    }
+
+    /// Tells the slices that replay the past that every deadline before `reached` has fired.
+    pub fn note_time(&mut self, reached: (Time, u32), program: &Program, run: &mut Run) {
+        for (slices, plan) in self.slices.iter_mut().zip(&program.scopes) {
+            if let (Some(slices), Some(outer), false) =
+                (slices, plan.parent, plan.layout.deadlines.is_empty())
+            {
+                let parents =
+                    self.tables[outer].rows.live().map(|row| Parent::new(&self.tables, program, outer, row));
+                slices.note_time(parents, reached, run);
+            }
+        }
+    }
+}
+
+fn unreadable_argument(trigger: &Trigger, arguments: &[Value]) -> Option<Fault> {
+    let reason = |argument: &Value| {
+        if let Value::Unreadable(reason) = argument { Some(Fault::Unreadable(*reason)) } else { None }
+    };
+    arguments.iter().find_map(reason)?;
+    trigger.deciding_arguments().find_map(|position| reason(&arguments[position]))
+}
+
+fn warn_of_unroutable(route: &Route, occurrence: &Occurrence, context: &mut Context) {
+    for rule in &route.rules {
+        if let Some(fault) = unreadable_argument(&rule.trigger, occurrence.arguments) {
+            context.fault(&rule.name, fault, rule.has_consequences, occurrence);
+        }
+    }
+    if let Some(fault) =
+        route.starts.iter().find_map(|start| unreadable_argument(&start.trigger, occurrence.arguments))
+    {
+        let scope = context.spec.locate(context.program.model.scopes[route.scope].span);
+        context.fault(&scope.to_string().into(), fault, false, occurrence);
+    }
+}
+
+/// An instance and those around it, innermost first.
+pub(super) fn lineage<'a>(
+    tables: &'a [Table],
+    program: &'a Program,
+    instance: (usize, Row),
+) -> impl Iterator<Item = (usize, Row)> {
+    std::iter::successors(Some(instance), |&(scope, row)| {
+        Some((program.scopes[scope].parent?, tables[scope].rows.header(row).parent))
+    })
+}
+
+pub(super) fn ancestor(
+    tables: &[Table],
+    program: &Program,
+    instance: (usize, Row),
+    depth: u8,
+) -> (usize, Row) {
+    let is_wanted = |&(scope, _): &(usize, Row)| program.model.scopes[scope].depth == depth;
+    lineage(tables, program, instance).find(is_wanted).expect("a rule reads only the scopes around its own")
+}
+
+/// Whether events that were lost could have changed what a rule of this instance does.
+pub(super) fn may_have_missed_events(
+    tables: &[Table],
+    program: &Program,
+    run: &Run,
+    instance: (usize, Row),
+    reads_state: bool,
+) -> bool {
+    let shallowest_read = program.scopes[instance.0].shallowest_state_read;
+    run.unsure_serial > 0
+        && lineage(tables, program, instance).any(|(id, row)| {
+            let scope = &program.model.scopes[id];
+            match scope.kind {
+                // It could have ended in the gap, too.
+                ScopeKind::Upon(_) => tables[id].rows.header(row).serial <= run.unsure_serial,
+                // These stand for the whole trace, so their state has lived through every gap.
+                _ if id == instance.0 => reads_state,
+                _ => scope.depth >= shallowest_read,
+            }
+        })
+}
+
+struct InstanceStore<'a> {
+    values: &'a mut [Value],
+    outer: &'a mut [Table],
+    program: &'a Program,
+    scope: usize,
+    parent: Row,
+}
+
+impl InstanceStore<'_> {
+    fn ancestor(&self, depth: u8) -> (usize, Row) {
+        ancestor(
+            self.outer,
+            self.program,
+            (self.program.scopes[self.scope].parent.unwrap_or_default(), self.parent),
+            depth,
+        )
+    }
+}
+
+impl Store for InstanceStore<'_> {
+    #[inline(always)]
+    fn own(&self, slot: usize, _: &Cell<bool>) -> &Value {
+        &self.values[slot]
+    }
+
+    #[inline(always)]
+    fn own_mut(&mut self, slot: usize) -> &mut Value {
+        &mut self.values[slot]
+    }
+
+    fn outer(&self, depth: u8, slot: usize) -> &Value {
+        let (scope, row) = self.ancestor(depth);
+        &self.outer[scope].rows.values(row)[slot]
+    }
+
+    fn outer_mut(&mut self, depth: u8, slot: usize) -> &mut Value {
+        let (scope, row) = self.ancestor(depth);
+        self.outer[scope].wake(row);
+        &mut self.outer[scope].rows.values_mut(row)[slot]
+    }
+}

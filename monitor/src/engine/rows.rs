@@ -1,0 +1,124 @@
+//! Instances as rows of one flat array, and keys as views of values.
+
+use pltrace_evaluator::Value;
+
+use crate::limits;
+use crate::model::{KeyPattern, KeySet};
+
+/// The position of a row. It is reused after the row is removed.
+pub(super) type Row = u32;
+
+const IN_ORDER: [u8; limits::KEYS] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
+
+/// Values for some of a scope's keys, wherever they lie.
+#[derive(Clone, Copy)]
+pub(super) struct Key<'a> {
+    pub bound: KeySet,
+    positions: &'a [u8; limits::KEYS],
+    values: &'a [Value],
+}
+
+impl<'a> Key<'a> {
+    #[inline(always)]
+    pub fn in_arguments(pattern: &'a KeyPattern, arguments: &'a [Value]) -> Self {
+        Self { bound: pattern.named, positions: &pattern.arguments, values: arguments }
+    }
+
+    #[inline(always)]
+    pub fn in_order(bound: KeySet, values: &'a [Value]) -> Self {
+        Self { bound, positions: &IN_ORDER, values }
+    }
+
+    #[inline(always)]
+    pub fn get(self, key: usize) -> &'a Value {
+        &self.values[usize::from(self.positions[key % limits::KEYS])]
+    }
+
+    #[inline(always)]
+    pub fn on(self, keys: KeySet) -> Self {
+        Self { bound: self.bound.among(keys), ..self }
+    }
+
+    /// Whether each of its values is the one in `row`.
+    #[inline(always)]
+    pub fn agrees_with(self, row: &[Value]) -> bool {
+        self.bound.iter().all(|key| *self.get(key) == row[key])
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Header {
+    /// Orders rows by age. Zero marks a free row.
+    pub serial: u64,
+    pub parent: Row,
+    /// In a slice, only some keys may be known; the others are null.
+    pub bound: KeySet,
+}
+
+pub(super) struct Rows {
+    width: usize,
+    values: Vec<Value>,
+    headers: Vec<Header>,
+    free: Vec<Row>,
+}
+
+impl Rows {
+    pub fn new(width: usize) -> Self {
+        Self { width, values: Vec::new(), headers: Vec::new(), free: Vec::new() }
+    }
+
+    /// `value` gives each slot's value.
+    #[inline]
+    pub fn add<'a>(&mut self, header: Header, value: impl Fn(usize) -> &'a Value) -> Row {
+        let Some(row) = self.free.pop() else {
+            self.values.extend((0..self.width).map(|slot| value(slot).clone()));
+            self.headers.push(header);
+            return self.headers.len() as Row - 1;
+        };
+        self.headers[row as usize] = header;
+        self.values_mut(row).iter_mut().enumerate().for_each(|(slot, place)| place.assign(value(slot)));
+        row
+    }
+
+    #[inline]
+    pub fn remove(&mut self, row: Row) {
+        let owns_memory =
+            |value: &&mut Value| matches!(value, Value::Map(_) | Value::Text(_) | Value::Tuple(_));
+        self.values_mut(row).iter_mut().filter(owns_memory).for_each(|value| *value = Value::Null);
+        self.headers[row as usize].serial = 0;
+        self.free.push(row);
+    }
+
+    #[inline(always)]
+    pub fn values(&self, row: Row) -> &[Value] {
+        &self.values[row as usize * self.width..][..self.width]
+    }
+
+    #[inline(always)]
+    pub fn values_mut(&mut self, row: Row) -> &mut [Value] {
+        &mut self.values[row as usize * self.width..][..self.width]
+    }
+
+    #[inline(always)]
+    pub fn header(&self, row: Row) -> Header {
+        self.headers[row as usize]
+    }
+
+    #[inline(always)]
+    pub fn key(&self, row: Row) -> Key<'_> {
+        Key::in_order(self.header(row).bound, self.values(row))
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = Row> {
+        (0..self.end()).filter(|&row| self.header(row).serial != 0)
+    }
+
+    pub fn len(&self) -> usize {
+        self.headers.len() - self.free.len()
+    }
+
+    /// One past the last row, live or free.
+    pub fn end(&self) -> Row {
+        self.headers.len() as Row
+    }
+}

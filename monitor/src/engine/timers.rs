@@ -1,0 +1,81 @@
+//! The queue of clock deadlines.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use pltrace_evaluator::{Time, Value};
+
+use super::rows::{Row, Rows};
+use crate::compile::Layout;
+
+/// A deadline as it was when it was queued. The fields' order is the order of delivery.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Due {
+    pub at: Time,
+    pub scope: u32,
+    pub serial: u64,
+    /// The position among the scope's deadlines.
+    pub deadline: u32,
+    pub row: Row,
+}
+
+impl Due {
+    /// Whether its instance lives, and has not stopped or restarted the clock since.
+    pub fn stands(&self, rows: &Rows, layout: &Layout) -> bool {
+        let slot = layout.deadlines[self.deadline as usize].slot;
+        rows.header(self.row).serial == self.serial && rows.values(self.row)[slot] == Value::Time(self.at)
+    }
+}
+
+/// Nothing is taken out when a clock stops; such entries are skipped when due, or pruned when they pile up.
+#[derive(Default)]
+pub(super) struct Timers {
+    queue: BinaryHeap<Reverse<Due>>,
+    pruned_length: usize,
+}
+
+impl Timers {
+    /// Queues the deadlines of a row that are set and `wanted`, which is given the slot of the clock.
+    pub fn schedule(
+        &mut self,
+        scope: usize,
+        rows: &Rows,
+        row: Row,
+        layout: &Layout,
+        wanted: impl Fn(usize) -> bool,
+    ) {
+        for (deadline, position) in
+            layout.deadlines.iter().zip(0..).filter(|(deadline, _)| wanted(deadline.clock_slot))
+        {
+            if let Value::Time(at) = rows.values(row)[deadline.slot] {
+                self.queue.push(Reverse(Due {
+                    at,
+                    scope: scope as u32,
+                    serial: rows.header(row).serial,
+                    deadline: position,
+                    row,
+                }));
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn next(&self) -> Option<&Due> {
+        self.queue.peek().map(|Reverse(due)| due)
+    }
+
+    pub fn pop_if(&mut self, wanted: impl Fn(&Due) -> bool) -> Option<Due> {
+        self.next().is_some_and(wanted).then(|| self.queue.pop()).flatten().map(|Reverse(due)| due)
+    }
+
+    pub fn prune(&mut self, stands: impl Fn(&Due) -> bool) {
+        if self.queue.len() > 2 * self.pruned_length + 1024 {
+            let mut standing = std::mem::take(&mut self.queue).into_vec();
+            standing.retain(|Reverse(due)| stands(due));
+            standing.sort_unstable();
+            standing.dedup();
+            self.pruned_length = standing.len();
+            self.queue = standing.into();
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Events: what a spec declares, and what a monitor is fed.
+
+use pltrace_evaluator::{Time, Value};
+use smol_str::SmolStr;
+
+use crate::Span;
+use crate::syntax::ast::{Expression, Source};
+
+/// One of a spec's events. Find it with [`Spec::event`](crate::Spec::event).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct EventId(pub(crate) u32);
+
+impl EventId {
+    pub(crate) const END: Self = Self(0);
+    /// `$exit(pid)`.
+    pub const EXIT: Self = Self(1);
+
+    pub(crate) fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct EventType {
+    pub id: EventId,
+    pub name: SmolStr,
+    pub span: Span,
+    pub component: Option<SmolStr>,
+    /// The declared parameters, then the fields that rules read from them.
+    pub parameters: Vec<Parameter>,
+    pub sources: Vec<Source>,
+    /// False for `$end`, `$exit` and clock events.
+    pub is_declared: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Parameter {
+    /// For a field, its path, such as `card.number`.
+    pub name: SmolStr,
+    pub value_type: ValueType,
+    /// For a field, how to reach it from a declared parameter.
+    pub field: Option<Expression>,
+}
+
+/// A parameter's declared type, or as much as its uses show.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ValueType {
+    Any,
+    /// Used as a condition: a boolean, an int or an object.
+    Flag,
+    /// An int or a float.
+    Number,
+    Int,
+    Float,
+    Boolean,
+    String,
+    Object,
+    Clock,
+}
+
+impl ValueType {
+    /// The value as a parameter of this type holds it, unless it has another type.
+    pub fn admit(self, value: Value) -> Option<Value> {
+        match (self, &value) {
+            (_, Value::Map(_) | Value::Tuple(_) | Value::Clock(_)) => None,
+            (Self::Float, Value::Int(_) | Value::LargeInt(_)) => value.as_float().map(Value::Float),
+            (Self::Any | Self::Object, _)
+            | (_, Value::Unreadable(_))
+            | (Self::Flag | Self::String, Value::Null)
+            | (Self::Flag | Self::Boolean, Value::Boolean(_))
+            | (Self::Flag | Self::Number | Self::Int, Value::Int(_) | Value::LargeInt(_))
+            | (Self::Number | Self::Float, Value::Float(_) | Value::Time(_))
+            | (Self::Flag, Value::Object(_))
+            | (Self::String, Value::Text(_)) => Some(value),
+            _ => None,
+        }
+    }
+
+    /// The type's name with its article, for messages.
+    pub fn described(self) -> &'static str {
+        match self {
+            Self::Any => "a value",
+            Self::Flag => "a condition",
+            Self::Number => "a number",
+            Self::Int => "an int",
+            Self::Float => "a float",
+            Self::Boolean => "a boolean",
+            Self::String => "a string",
+            Self::Object => "an object",
+            Self::Clock => "a clock",
+        }
+    }
+}
+
+/// When and where an event happened. A pid or tid of zero is unknown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stamp {
+    pub time: Time,
+    pub pid: u32,
+    pub tid: u32,
+}
+
+/// One occurrence of an event.
+#[derive(Clone, Copy, Debug)]
+pub struct Event<'a> {
+    pub id: EventId,
+    /// One for each of the event type's parameters.
+    pub arguments: &'a [Value],
+    pub stamp: Stamp,
+}
+
+/// One item of a trace or of a live run.
+#[derive(Clone, Copy, Debug)]
+pub enum Input<'a> {
+    Event(Event<'a>),
+    /// An event that the spec does not declare. It takes an index, and moves time on.
+    Undeclared(Time),
+    /// Time has moved on without an event.
+    Time(Time),
+    /// A time point begins: the next events have this `$point`.
+    Point(Time, u64),
+    /// Events are missing here: this many, if that is known.
+    Gap(Time, Option<u64>),
+}

@@ -1,0 +1,27 @@
+//! The pltrace spec language, its monitor and its trace formats.
+
+#![forbid(unsafe_code)]
+
+mod check;
+mod compile;
+mod diagnostic;
+mod engine;
+mod event;
+pub mod limits;
+mod model;
+mod monitor;
+mod observer;
+mod spec;
+mod syntax;
+pub mod trace;
+mod usage;
+
+pub use diagnostic::{Diagnostic, Location, Sources, Span, near_names, plural, quoted_list};
+pub use event::{Event, EventId, EventType, Input, Parameter, Stamp, ValueType};
+pub use monitor::{Ending, Indexing, LimitExceeded, Monitor, Options, SendError, Summary, Verdict};
+pub use observer::{Action, Log, Observer, PastEvent, Question, Violation};
+pub use pltrace_evaluator::{
+    Binary, Comparison, Effect, Object, Printable, Process, Time, Unreadable, Value, text_from_bytes,
+};
+pub use spec::{Intervention, Spec, SpecError};
+pub use syntax::ast;

@@ -1,0 +1,122 @@
+//! A checked spec.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::compile::slicing::rule_needing_replay;
+use crate::model::{Model, ScopeKind};
+use crate::{Diagnostic, EventId, EventType, Location, Sources, Span, check, syntax};
+
+/// A spec that has been parsed and checked. Cloning it is cheap, and any number of monitors can share it.
+#[derive(Clone, Debug)]
+pub struct Spec {
+    pub(crate) model: Arc<Model>,
+    sources: Arc<Sources>,
+    warnings: Arc<[Diagnostic]>,
+}
+
+/// A part of a spec that acts on the program, or runs inside it.
+#[derive(Clone, Debug)]
+pub struct Intervention {
+    pub span: Span,
+    pub what: String,
+}
+
+/// Why a spec was refused. Its `Display` shows every mistake with its source line.
+#[derive(thiserror::Error)]
+pub enum SpecError {
+    #[error("cannot read {}: {reason}", path.display())]
+    Unreadable { path: PathBuf, reason: std::io::Error },
+    #[error("{}", sources.render(diagnostics, false))]
+    Mistakes { sources: Sources, diagnostics: Vec<Diagnostic> },
+}
+
+/// The same as `Display`, so that `?` in `main` and `unwrap` show the mistakes readably.
+impl fmt::Debug for SpecError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "\n{self}")
+    }
+}
+
+impl Spec {
+    /// Reads a spec, and what it imports.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, SpecError> {
+        let path = path.as_ref();
+        let text = syntax::read_spec_file(path)
+            .map_err(|reason| SpecError::Unreadable { path: path.into(), reason })?;
+        Self::parse_as(path, &text)
+    }
+
+    /// Checks the text of a spec. Imports are taken from the current folder.
+    pub fn parse(text: &str) -> Result<Self, SpecError> {
+        Self::parse_as("spec", text)
+    }
+
+    /// Checks the text of a spec as if it had been read from `path`.
+    pub fn parse_as(path: impl AsRef<Path>, text: &str) -> Result<Self, SpecError> {
+        let parsed = syntax::parse(path.as_ref(), text);
+        let (model, mut diagnostics) = check::check(&parsed);
+        diagnostics.extend(parsed.diagnostics);
+        let has_errors = diagnostics.iter().any(|diagnostic| diagnostic.is_error);
+        if !has_errors {
+            diagnostics.extend(replay_warnings(&model));
+        }
+        // A routine is checked wherever it is used, so one mistake in it can be found many times.
+        diagnostics.sort();
+        diagnostics.dedup_by_key(|diagnostic| diagnostic.span);
+        if has_errors {
+            return Err(SpecError::Mistakes { sources: parsed.sources, diagnostics });
+        }
+        Ok(Self { model: model.into(), sources: parsed.sources.into(), warnings: diagnostics.into() })
+    }
+
+    /// The declared events, in text order.
+    pub fn events(&self) -> impl Iterator<Item = &EventType> {
+        self.model.events.iter().filter(|event| event.is_declared)
+    }
+
+    /// The event that a trace would call `name`: a declared one, or `$exit`.
+    pub fn event(&self, name: &str) -> Option<&EventType> {
+        self.inputs().find(|event| event.name == name)
+    }
+
+    pub(crate) fn inputs(&self) -> impl Iterator<Item = &EventType> {
+        self.events().chain([self.event_type(EventId::EXIT)])
+    }
+
+    pub fn event_type(&self, id: EventId) -> &EventType {
+        &self.model.events[id.index()]
+    }
+
+    /// What is legal in the spec, but probably not what was meant.
+    pub fn warnings(&self) -> &[Diagnostic] {
+        &self.warnings
+    }
+
+    pub fn interventions(&self) -> &[Intervention] {
+        &self.model.interventions
+    }
+
+    pub fn sources(&self) -> &Sources {
+        &self.sources
+    }
+
+    pub fn locate(&self, span: Span) -> Location<'_> {
+        self.sources.locate(span)
+    }
+
+    pub(crate) fn call_text(&self, call: u32) -> &str {
+        self.sources.text(self.model.calls[call as usize])
+    }
+}
+
+fn replay_warnings(model: &Model) -> impl Iterator<Item = Diagnostic> {
+    let sliced = model.scopes.iter().enumerate().filter(|(_, scope)| matches!(scope.kind, ScopeKind::Sliced));
+    sliced.filter_map(|(id, scope)| {
+        let (rule, key) = rule_needing_replay(model, id)?;
+        let (rule, key) = (&rule.name, &scope.keys[key]);
+        let message = format!("this scope keeps the whole trace and every combination of keys, because rule {rule} uses `{key}` before any event has shown it");
+        Some(Diagnostic::warning(scope.span, message).help(format!("first test a variable that only events with `{key}` set")))
+    })
+}

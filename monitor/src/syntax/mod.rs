@@ -1,0 +1,12 @@
+//! From the text of a spec to its syntax tree.
+
+pub mod ast;
+mod blocks;
+mod expressions;
+mod files;
+mod lexer;
+mod parser;
+mod patterns;
+mod statements;
+
+pub(crate) use files::{Parsed, parse, read_spec_file};

@@ -60,6 +60,11 @@ impl Sources {
         self.files.len() as u32 - 1
     }
 
+    /// The spec's path, then those of its imports.
+    pub fn files(&self) -> impl Iterator<Item = &str> {
+        self.files.iter().map(|file| &*file.name)
+    }
+
     pub fn text(&self, span: Span) -> &str {
         &self.files[span.file as usize].text[span.range()]
     }

@@ -31,6 +31,8 @@ pub struct EventType {
     pub sources: Vec<Source>,
     /// False for `$end`, `$exit` and clock events.
     pub is_declared: bool,
+    /// Some rule emits it.
+    pub is_emitted: bool,
 }
 
 #[derive(Clone, Debug)]

@@ -276,11 +276,6 @@ impl<O: Observer> Monitor<O> {
         self.engine.next_deadline()
     }
 
-    /// Whether any rule or scope responds to the event.
-    pub fn uses(&self, event: EventId) -> bool {
-        self.engine.is_used(event)
-    }
-
     pub fn events(&self) -> u64 {
         self.engine.run.index
     }

@@ -89,6 +89,11 @@ impl Spec {
         &self.model.events[id.index()]
     }
 
+    /// Whether any rule or scope responds to the event.
+    pub fn uses(&self, event: EventId) -> bool {
+        self.model.scopes.iter().flat_map(|scope| scope.triggers()).any(|trigger| trigger.event == event)
+    }
+
     /// What is legal in the spec, but probably not what was meant.
     pub fn warnings(&self) -> &[Diagnostic] {
         &self.warnings

@@ -60,6 +60,7 @@ impl<'a> Checker<'a> {
             parameters,
             sources: vec![],
             is_declared: false,
+            is_emitted: false,
         });
         id
     }

@@ -132,6 +132,7 @@ impl Checker<'_> {
             let error = Diagnostic::error(event.span, format!("`{}` cannot be emitted", event.name.text));
             return self.fail(error.help("declare an event of your own"));
         }
+        self.model.events[id.index()].is_emitted = true;
         self.forbid_when_sliced(span, "`emit`");
         let arguments = self.each(arguments, |checker, (value, parameter)| {
             checker.assigned(Type::Scalar(parameter), &value)

@@ -155,11 +155,6 @@ impl Engine {
         self.run.timers.next().map(|due| due.at)
     }
 
-    /// Whether anything in the spec responds to this event.
-    pub fn is_used(&self, event: EventId) -> bool {
-        !self.program.routes[event.index()].is_empty()
-    }
-
     /// Whether lookups miss the processor's caches often enough for [`Self::warm`] to pay.
     pub fn is_large(&self) -> bool {
         self.run.instances > 20_000

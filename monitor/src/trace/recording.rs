@@ -121,9 +121,9 @@ impl<W: Write> Recorder<W> {
     }
 
     /// Without this last line, a recording reads as broken off.
-    pub fn finish(mut self, ending: Ending, time: Time) -> io::Result<W> {
+    pub fn finish(&mut self, ending: Ending, time: Time) -> io::Result<()> {
         let how = if ending == Ending::Complete { "complete" } else { "detached" };
         writeln!(self.writer, r#"{{"$end":"{how}","time":{time}}}"#)?;
-        self.writer.flush().map(|()| self.writer)
+        self.flush()
     }
 }

@@ -1,0 +1,47 @@
+//! End-to-end tests of the `pltrace` command, against real programs and the real kernel.
+//!
+//! A test whose needs are not met is reported as ignored. In CI that is a failure instead.
+
+mod attaching;
+mod cases;
+mod checking;
+mod harness;
+mod redis;
+mod refusals;
+
+use libtest_mimic::{Arguments, Trial};
+
+#[derive(Clone, Copy)]
+pub enum Needs {
+    Nothing,
+    Root,
+    Redis,
+}
+
+pub fn trial(name: impl Into<String>, needs: Needs, test: impl FnOnce() + Send + 'static) -> Trial {
+    let is_root = nix::unistd::Uid::effective().is_root();
+    let can_run = match needs {
+        Needs::Nothing => true,
+        Needs::Root => is_root,
+        Needs::Redis => is_root && redis::folder().is_some(),
+    };
+    let run = move || {
+        test();
+        Ok(())
+    };
+    Trial::test(name, run).with_ignored_flag(!can_run && std::env::var_os("CI").is_none())
+}
+
+/// A trial for each function, named after it.
+#[macro_export]
+macro_rules! trials {
+    ($needs:expr; $($test:ident),* $(,)?) => {
+        vec![$($crate::trial(concat!(module_path!(), "::", stringify!($test)), $needs, $test)),*]
+    };
+}
+
+fn main() {
+    let trials =
+        [cases::trials(), attaching::trials(), refusals::trials(), checking::trials(), redis::trials()];
+    libtest_mimic::run(&Arguments::from_args(), trials.into_iter().flatten().collect()).exit();
+}

@@ -1,0 +1,132 @@
+//! Bad input gets one clear line and status 2, and the target is not touched.
+
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Output};
+
+use libtest_mimic::Trial;
+
+use crate::harness::{Process, Scratch, assert_refused, pltrace, project};
+use crate::{Needs, trials};
+
+pub fn trials() -> Vec<Trial> {
+    let mut trials = trials![Needs::Nothing; no_such_pid];
+    trials.extend(trials![Needs::Root; no_permission, patterns_that_do_not_fit, no_debug_information, a_refused_program_never_runs]);
+    trials
+}
+
+const TARGET: &str = r#"
+#include <stdio.h>
+#include <stdlib.h>
+#include <ucontext.h>
+#include "target.h"
+struct mail { int id; char *recipient; };
+PROBED void send_mail(struct mail *mail, double weight, void *context) { USE(mail); USE(weight > 1); USE(context); }
+PROBED void *allocate(size_t size) { return malloc(size); }
+static inline __attribute__((always_inline)) void always(int value) { USE(value); }
+void sometimes(int value) { USE(value); }
+PROBED void spin(volatile int *flag) { while (*flag) {} }
+int main(int argc, char **argv) {
+    always(argc);
+    sometimes(argc);
+    USE(swapcontext);
+    puts("ready");
+    fflush(stdout);
+    return argv[1] ? 0 : getchar() + 1;
+}"#;
+
+fn attach(scratch: &Scratch, pid: u32, spec: &str) -> Output {
+    pltrace()
+        .args(["attach", "--pid", &pid.to_string(), "--spec"])
+        .arg(scratch.write("spec.plv", spec))
+        .output()
+        .unwrap()
+}
+
+fn start(scratch: &Scratch, build: &str) -> Process {
+    Process::calls(&scratch.compile(&scratch.write("sender.c", TARGET), build))
+}
+
+fn no_such_pid() {
+    assert_refused(
+        &attach(&Scratch::new(), 99_999_999, "events { e() = { f() } }"),
+        &["there is no process 99999999"],
+    );
+}
+
+fn no_permission() {
+    let scratch = Scratch::new();
+    let (target, copy) = (start(&scratch, "gcc -g"), scratch.path("pltrace"));
+    // Another process writes the copy, or a child that a parallel test forks could hold it open.
+    assert!(Command::new("cp").arg(pltrace().get_program()).arg(&copy).status().unwrap().success());
+    let spec = scratch.write("spec.plv", std::fs::read(project("specs/mail.plv")).unwrap());
+    let output = Command::new(copy)
+        .uid(65534)
+        .args(["attach", "--pid", &target.pid().to_string(), "--spec"])
+        .arg(spec)
+        .output();
+    assert_refused(&output.unwrap(), &["permission denied", "CAP_SYS_ADMIN", "sudo"]);
+}
+
+fn patterns_that_do_not_fit() {
+    let scratch = Scratch::new();
+    let mut target = start(&scratch, "gcc -g -O2 -fno-ipa-icf");
+    let cases: &[(&str, &[&str])] = &[
+        (
+            "e() = { send_mial() }",
+            &["spec.plv:1:18", "no function `send_mial` in sender", "did you mean `send_mail`?"],
+        ),
+        (
+            "e(x) = { send_mail(m) } where { x := m->recipent; }",
+            &["`struct mail` has no field `recipent`", "did you mean `recipient`?"],
+        ),
+        ("e(x) = { send_mail(m) } where { x := m->zzz; }", &["it has `id` and `recipient`"]),
+        ("e(x) = { send_mail(_, _, c) } where { x := c->id; }", &["`c` is `void *`, not a struct", "cast"]),
+        (
+            "e(x) = { send_mail(_, _, _, x) }",
+            &["`send_mail(struct mail *, double, void *)` has only 3 parameters"],
+        ),
+        ("e(x) = { send_mail(_, x) }", &["`x` is a floating-point value in a register"]),
+        ("e(int x) = { send_mail(x) }", &["`x` is `struct mail *`, not an int", "address(pointer)"]),
+        ("e(x) = { send_mail() uponReturning(x) }", &["the function returns nothing"]),
+        ("e() = { send_mail(m) } when (m->id == LIMIT)", &["`LIMIT` is neither in the pattern nor a global"]),
+        ("e() = { send_mail(m) } when (matches(m->recipient, \"a\"))", &["use it in a rule"]),
+        ("e() = { always() }", &["`always` is always inlined"]),
+        ("e() = { sometimes() }", &["`sometimes` is inlined at 1 place"]),
+        ("e() = { spin() }", &["loops back to its first instruction"]),
+        ("e() = { allocate() uponReturning(_) }", &["could crash the program", "can switch stacks"]),
+        ("e() = { strlen() in \"libc\" }", &["IFUNC"]),
+        ("e() = { f() in \"libsqlite3\" }", &["sender has no library `libsqlite3` loaded"]),
+        ("e() = { shop.Account a.pay() }", &["Java methods"]),
+        ("e() = { send_mail() } } rules { e -> deny(0);", &["cannot perform `deny`"]),
+        ("e();", &["nothing to probe"]),
+    ];
+    for (events, parts) in cases {
+        assert_refused(&attach(&scratch, target.pid(), &format!("events {{ {events} }}")), parts);
+    }
+    assert_eq!(target.finish().0, Some(0));
+}
+
+fn no_debug_information() {
+    let scratch = Scratch::new();
+    let target = start(&scratch, "gcc -O2");
+    let output = attach(&scratch, target.pid(), "events { e(n, p) = { allocate(n) uponReturning(p) } }");
+    assert_refused(
+        &output,
+        &["sender has no debug information", "`allocate(<type> n) uponReturning(<type> p)`"],
+    );
+}
+
+fn a_refused_program_never_runs() {
+    let scratch = Scratch::new();
+    let (program, spec) = (
+        scratch.compile(&scratch.write("sender.c", TARGET), "gcc -g"),
+        scratch.write("spec.plv", "events { e() = { nothing() } }"),
+    );
+    let output = pltrace().args(["run", "--spec"]).arg(&spec).arg(program).arg("quit").output().unwrap();
+    assert_refused(&output, &["no function `nothing`"]);
+    assert!(output.stdout.is_empty());
+    assert_refused(
+        &pltrace().args(["run", "--spec"]).arg(spec).arg("/no/such/program").output().unwrap(),
+        &["cannot run /no/such/program"],
+    );
+}

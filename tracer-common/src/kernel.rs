@@ -1,0 +1,39 @@
+//! What the user side puts in the eBPF object's maps and globals.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Fixed before the programs load.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Settings {
+    pub ring_bytes: u64,
+    /// The inode of pltrace's pid namespace, or zero if that is the host's.
+    pub pid_namespace: u64,
+    pub offsets: Offsets,
+}
+
+/// Where fields lie in this kernel's structures.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Offsets {
+    pub task_group_leader: u64,
+    pub task_thread_pid: u64,
+    pub task_signal: u64,
+    pub task_uprobes: u64,
+    pub signal_live: u64,
+    pub pid_level: u64,
+    pub pid_numbers: u64,
+    pub namespace_inode: u64,
+    pub uprobes_depth: u64,
+    pub binary_filename: u64,
+}
+
+/// The entries of the `SWITCHES` map.
+pub const ENABLED: u32 = 0;
+pub const LOST: u32 = 1;
+
+/// All sites on one link differ in these low bits of their address, which loading a file does not change.
+/// So the link's cookie and these bits find a site's plan in any process.
+pub const SITE_BITS: u32 = 12;
+/// The cookie's bit for a link whose sites are returns through the kernel's trampoline.
+pub const RETURN_COOKIE: u64 = 1 << 32;

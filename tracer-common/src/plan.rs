@@ -1,0 +1,97 @@
+//! The operations of a fetch plan, and the slots that they work on.
+
+use crate::x86_64::{R8, REGISTERS};
+
+/// The slots are the registers, then the values of the next record, then scratch space.
+/// All of them must fit, with room to spare, in eBPF's 512 bytes of stack.
+pub const SLOTS: usize = 41;
+pub const FIRST_VALUE: usize = REGISTERS;
+pub const MAX_VALUES: usize = 16;
+pub const FIRST_SCRATCH: usize = FIRST_VALUE + MAX_VALUES;
+
+/// A string takes two values, its address and its length. Strings come first in a record.
+pub const MAX_STRINGS: usize = 6;
+pub const MAX_STRING_BYTES: u64 = 16 << 10;
+
+/// How many of the values a call keeps for its return.
+pub const KEPT_VALUES: usize = 8;
+/// Where [`Code::Recall`] puts them: registers that hold nothing of interest at a return.
+pub const FIRST_RECALLED: usize = R8 as usize;
+
+/// No site runs more operations than this.
+pub const MAX_STEPS: u32 = 4096;
+
+/// The states of a slot that make [`Code::Jump`] jump.
+pub const IF_ZERO: u8 = 1;
+pub const IF_NONZERO: u8 = 2;
+pub const IF_FAULTED: u8 = 4;
+
+/// Unless its comment says otherwise, an operation sets slot `to` from slots `left` and `right`.
+/// A slot is *faulted* if its value could not be had, and so is everything computed from it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[repr(u8)]
+pub enum Code {
+    #[default]
+    Stop,
+    /// `operand`.
+    Constant,
+    /// `left`, shifted left by the number `right` and then right by `operand`.
+    ExtractUnsigned,
+    ExtractSigned,
+    /// The number `right` of bytes at address `left + operand`.
+    Load,
+    /// The length of the C string at `left`, or `operand` if it is at least that long.
+    Measure,
+    /// The process id in the high half, and the thread id in the low.
+    Thread,
+    /// Goes to `target` if `left` is in one of the states that the number `right` has a bit for.
+    Jump,
+    /// Sends record `operand`, which has the number `left` of values and `right` of strings.
+    Emit,
+    /// Keeps the first values for the return of function `operand`, whose frame is at `left`.
+    /// The number `right` is one if that return goes through the kernel's trampoline.
+    Keep,
+    /// Takes what was kept for that function and frame, or goes to `target` if nothing was.
+    Recall,
+    /// `left`, faulted if it is too large for a signed number.
+    RequireSigned,
+    /// Signed, and faulted on overflow.
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    Remainder,
+    ShiftLeft,
+    ShiftRightSigned,
+    ShiftRightUnsigned,
+    /// For addresses.
+    WrappingAdd,
+    And,
+    Or,
+    Xor,
+    Equal,
+    LessSigned,
+    LessUnsigned,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Op {
+    pub code: Code,
+    pub to: u8,
+    pub left: u8,
+    pub right: u8,
+    pub target: u32,
+    pub operand: u64,
+}
+
+/// The state of a plan that is running.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Frame {
+    pub slots: [u64; SLOTS],
+    /// A bit for each slot.
+    pub faulted: u64,
+    /// The position of the next operation.
+    pub next: u32,
+}

@@ -1,0 +1,223 @@
+//! Runs a site's fetch plan in the thread that reached it.
+
+use core::ffi::c_void;
+use core::mem::MaybeUninit;
+
+use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC};
+use aya_ebpf::helpers::generated::{
+    bpf_copy_from_user, bpf_get_attach_cookie, bpf_get_func_ip, bpf_loop, bpf_probe_read_user_str,
+};
+use aya_ebpf::macros::{map, uprobe};
+use aya_ebpf::maps::{Array, HashMap, PerCpuArray};
+use aya_ebpf::programs::ProbeContext;
+use pltrace_common::interpreter::{FAULTED, Machine, Word, step};
+use pltrace_common::kernel::{RETURN_COOKIE, SITE_BITS};
+use pltrace_common::plan::{
+    FIRST_RECALLED, FIRST_VALUE, Frame, KEPT_VALUES, MAX_STEPS, MAX_STRING_BYTES, MAX_STRINGS, MAX_VALUES, Op,
+};
+use pltrace_common::record::FEW_VALUES;
+use pltrace_common::x86_64::RIP;
+
+use crate::ring::{Priority, count_loss, is_enabled, send};
+use crate::task::{Task, current_ids};
+
+const PAGE_BYTES: u64 = 4096;
+
+/// The kernel's `MAX_URETPROBE_DEPTH`. It silently skips the returns of deeper calls.
+const MAX_DIVERTED_RETURNS: u32 = 64;
+
+/// By link and low address bits, the position of a site's first operation.
+#[map]
+static SITES: Array<u32> = Array::with_max_entries(1, 0);
+
+#[map]
+static OPS: Array<Op> = Array::with_max_entries(1, 0);
+
+/// The calls whose return is awaited.
+#[map]
+static CALLS: HashMap<Call, Kept> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+
+/// Measuring a string copies it. Nothing reads the copy, so threads may scribble over each other's.
+#[map]
+static DISCARD: PerCpuArray<[u8; MAX_STRING_BYTES as usize + 8]> = PerCpuArray::with_max_entries(1, 0);
+
+#[repr(C)]
+struct Call {
+    stack: u64,
+    pid: u32,
+    function: u32,
+}
+
+type Kept = [u64; KEPT_VALUES];
+
+/// Sleepable, so that reading a page that is not resident waits for it, as the target itself would.
+#[uprobe(sleepable)]
+fn probe(context: ProbeContext) -> u32 {
+    if !is_enabled() {
+        return 0;
+    }
+    // Only the registers are set: a plan writes every other slot before it reads it.
+    let mut storage = MaybeUninit::<Frame>::uninit();
+    let (frame, registers) = (storage.as_mut_ptr(), context.regs);
+    macro_rules! copy_registers {
+        ($($slot:literal $name:ident)*) => { $( (*frame).slots[$slot] = (&raw const (*registers).$name).read_volatile(); )* };
+    }
+    // SAFETY: `frame` is on this stack, the kernel gave us `registers`, and `run_one` has `bpf_loop`'s signature.
+    unsafe {
+        copy_registers!(0 rax 1 rdx 2 rcx 3 rbx 4 rsi 5 rdi 6 rbp 7 rsp 8 r8 9 r9 10 r10 11 r11 12 r12 13 r13 14 r14 15 r15 16 rip);
+        let cookie = bpf_get_attach_cookie(registers.cast());
+        if cookie & RETURN_COOKIE != 0 {
+            (*frame).slots[usize::from(RIP)] = bpf_get_func_ip(registers.cast());
+        }
+        let site =
+            (cookie as u32) << SITE_BITS | (*frame).slots[usize::from(RIP)] as u32 & ((1 << SITE_BITS) - 1);
+        match SITES.get(site) {
+            Some(&first) if first != 0 => ((*frame).faulted, (*frame).next) = (0, first),
+            _ => {
+                count_loss();
+                return 0;
+            }
+        }
+        bpf_loop(MAX_STEPS, run_one as *mut c_void, frame.cast(), 0);
+    }
+    0
+}
+
+/// As the body of `bpf_loop`, the interpreter is verified once rather than once for each step.
+#[inline(never)]
+extern "C" fn run_one(_: u64, frame: &mut Frame) -> u64 {
+    let goes_on = OPS.get(frame.next).is_some_and(|op| step(op, frame, &mut CurrentThread));
+    (!goes_on).into()
+}
+
+struct CurrentThread;
+
+/// # Safety
+/// `to` must have room for `bytes`.
+#[inline(always)]
+unsafe fn copy_from_target(to: *mut u8, bytes: u64, address: u64) -> bool {
+    // SAFETY: the helper checks the source.
+    unsafe { bpf_copy_from_user(to.cast(), bytes as u32, address as *const _) == 0 }
+}
+
+/// Hides a value's origin from the optimiser, so that a bounds check on it stays where the verifier needs it.
+#[inline(always)]
+fn opaque(value: &u64) -> u64 {
+    // SAFETY: it is a reference.
+    unsafe { (&raw const *value).read_volatile() }
+}
+
+#[inline(always)]
+fn call(function: u32, stack: u64) -> Call {
+    // A frame's address is unique in its process, and unlike a thread it stays with a coroutine.
+    Call { stack, pid: (aya_ebpf::helpers::bpf_get_current_pid_tgid() >> 32) as u32, function }
+}
+
+impl Machine for CurrentThread {
+    #[inline(always)]
+    fn load(&mut self, address: u64, bytes: u8) -> Word {
+        let mut value = 0u64;
+        // SAFETY: at most eight bytes are copied.
+        let copied =
+            bytes <= 8 && unsafe { copy_from_target((&raw mut value).cast(), bytes.into(), address) };
+        (value, !copied)
+    }
+
+    #[inline(always)]
+    fn measure(&mut self, address: u64, limit: u64) -> Word {
+        let (Some(discard), limit) = (DISCARD.get_ptr_mut(0), limit.min(MAX_STRING_BYTES + 1)) else {
+            return FAULTED;
+        };
+        let mut untouched = address;
+        for _ in 0..MAX_STRING_BYTES / PAGE_BYTES + 3 {
+            // SAFETY: the buffer is larger than the limit, and the helper checks the source.
+            let with_nul =
+                unsafe { bpf_probe_read_user_str(discard.cast(), limit as u32 + 1, address as *const _) };
+            if with_nul > 0 {
+                return (with_nul as u64 - 1, false);
+            }
+            // That helper cannot wait for a page, but this one can. The string may end on any page.
+            if untouched >= address.wrapping_add(limit) {
+                return (limit, false);
+            }
+            if self.load(untouched, 1).1 {
+                break;
+            }
+            untouched = (untouched | (PAGE_BYTES - 1)).wrapping_add(1);
+        }
+        FAULTED
+    }
+
+    #[inline(always)]
+    fn thread(&mut self) -> u64 {
+        current_ids()
+    }
+
+    #[inline(always)]
+    fn emit(&mut self, frame: &Frame, record: u16, count: u8, strings: u8) {
+        let (values, faulted, ids) =
+            (&frame.slots[FIRST_VALUE..][..MAX_VALUES], (frame.faulted >> FIRST_VALUE) as u32, current_ids());
+        if strings == 0 && usize::from(count) <= FEW_VALUES {
+            return send(record.into(), ids, 8 * FEW_VALUES, Priority::Event, |body| {
+                // SAFETY: the record has room for these values.
+                (0..FEW_VALUES).for_each(|position| unsafe {
+                    body.cast::<u64>().add(position).write(opaque(&values[position]))
+                });
+                faulted
+            });
+        }
+        let mut text_bytes = 0u64;
+        for string in 0..MAX_STRINGS.min(strings.into()) {
+            text_bytes += opaque(&values[2 * string + 1]).min(MAX_STRING_BYTES);
+        }
+        // The verifier bounds a copy's offset and its length apart, so a record needs twice the room.
+        let room: u64 = match text_bytes {
+            0..=64 => 64,
+            65..=512 => 512,
+            513..=4096 => 4096,
+            4097..=MAX_STRING_BYTES => MAX_STRING_BYTES,
+            _ => MAX_STRINGS as u64 * MAX_STRING_BYTES,
+        };
+        let room = opaque(&room);
+        send(record.into(), ids, 8 * MAX_VALUES + 2 * room as usize, Priority::Event, |body| {
+            // SAFETY: the record has room for all values.
+            (0..MAX_VALUES).for_each(|position| unsafe {
+                body.cast::<u64>().add(position).write(opaque(&values[position]))
+            });
+            let (mut faulted, mut used) = (faulted, 0u64);
+            for string in 0..MAX_STRINGS.min(strings.into()) {
+                let (address, length, offset) =
+                    (opaque(&values[2 * string]), opaque(&values[2 * string + 1]), opaque(&used));
+                if length <= MAX_STRING_BYTES && length <= room && offset <= room {
+                    // SAFETY: the offset and the length are each at most half of the room for text.
+                    let copied = unsafe {
+                        copy_from_target(body.add(8 * MAX_VALUES + offset as usize), length, address)
+                    };
+                    faulted |= u32::from(!copied) << (2 * string + 1);
+                    used = offset + length;
+                }
+            }
+            faulted
+        });
+    }
+
+    #[inline(always)]
+    fn keep(&mut self, frame: &Frame, function: u32, stack: u64, uses_trampoline: bool) {
+        let Some(kept) = frame.slots[FIRST_VALUE..].first_chunk::<KEPT_VALUES>() else { return };
+        let is_too_deep = uses_trampoline && Task::current().diverted_returns() >= MAX_DIVERTED_RETURNS;
+        if is_too_deep || CALLS.insert(call(function, stack), kept, BPF_ANY.into()).is_err() {
+            count_loss();
+        }
+    }
+
+    #[inline(always)]
+    fn recall(&mut self, frame: &mut Frame, function: u32, stack: u64) -> bool {
+        let call = call(function, stack);
+        let Some(kept) = CALLS.get_ptr(&call) else { return false };
+        // SAFETY: only the thread that runs on this frame touches its entry.
+        (0..KEPT_VALUES)
+            .for_each(|position| frame.slots[FIRST_RECALLED + position] = unsafe { (*kept)[position] });
+        _ = CALLS.remove(&call);
+        true
+    }
+}

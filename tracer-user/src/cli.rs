@@ -1,0 +1,161 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use pltrace_monitor::{Time, limits};
+
+const EXIT_STATUS: &str = "Exit status:
+  0  the spec holds
+  1  it is violated
+  2  pltrace could not run
+  3  the verdict is inconclusive";
+
+/// Checks running programs against rules, with no recompilation or restart
+#[derive(Parser)]
+#[command(name = "pltrace", version, after_help = EXIT_STATUS)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Monitor running programs until they exit, or until Ctrl-C
+    #[command(after_help = EXIT_STATUS)]
+    Attach(Attach),
+    /// Start a program, and monitor it and its children from the first instruction
+    #[command(after_help = EXIT_STATUS)]
+    Run(Run),
+    /// Check recorded traces, or with none, only the spec
+    #[command(after_help = EXIT_STATUS)]
+    Check(Check),
+    /// Remove a dead pltrace's probe definitions, once standard input closes
+    #[command(hide = true)]
+    Sweep { group: String },
+}
+
+#[derive(Args)]
+pub struct Attach {
+    #[command(flatten)]
+    pub shared: Shared,
+    /// A process to monitor, with all of its threads and later children
+    #[arg(long = "pid", short, value_name = "[COMPONENT=]PID", required = true, num_args = 1.., value_parser = process)]
+    pub processes: Vec<(Option<String>, u32)>,
+    /// Trust state that no event has written, as if the programs had only just started
+    #[arg(long)]
+    pub assume_fresh: bool,
+    #[command(flatten)]
+    pub live: Live,
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub shared: Shared,
+    /// The user to run the program as [default: the one who ran sudo]
+    #[arg(long, value_name = "USER")]
+    pub run_as: Option<String>,
+    #[command(flatten)]
+    pub live: Live,
+    /// The program and its arguments
+    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Check {
+    #[command(flatten)]
+    pub shared: Shared,
+    /// The traces' format [default: by extension, and jsonl for standard input]
+    #[arg(long, value_name = "FORMAT")]
+    pub trace_format: Option<TraceFormat>,
+    /// The JSON field or CSV column that names the event
+    #[arg(long, value_name = "NAME", default_value = "event")]
+    pub event_field: String,
+    /// The JSON field or CSV column that holds the time [default: time]
+    #[arg(long, value_name = "NAME")]
+    pub time_field: Option<String>,
+    /// In CSV without a header, the last cell is the time [default for *.timed.csv]
+    #[arg(long)]
+    pub timed: bool,
+    /// Trust state that no event has written, even in a recording of a program that was already running
+    #[arg(long)]
+    pub assume_fresh: bool,
+    /// Each is checked on its own; `-` is standard input
+    #[arg(value_name = "TRACE")]
+    pub traces: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Shared {
+    /// The rules to check
+    #[arg(long, short, value_name = "FILE.plv")]
+    pub spec: PathBuf,
+    /// How to write the results
+    #[arg(long, default_value = "text")]
+    pub format: OutputFormat,
+    /// Write the results here instead of to standard output
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Save the events, for `pltrace check`
+    #[arg(long, value_name = "FILE.jsonl")]
+    pub record: Option<PathBuf>,
+    /// Stop monitoring at the first violation
+    #[arg(long)]
+    pub stop_on_violation: bool,
+    /// Stop, with an inconclusive verdict, if more instances than this are live
+    #[arg(long, value_name = "N", default_value_t = limits::INSTANCES as u32)]
+    pub max_instances: u32,
+}
+
+#[derive(Args)]
+pub struct Live {
+    /// Detach after this long, such as `30s` or `5m`
+    #[arg(long, value_parser = duration)]
+    pub duration: Option<Time>,
+    /// Where events are taken
+    #[arg(long, default_value = "auto")]
+    pub engine: Engine,
+    /// The size of the kernel's event buffer, in MiB; it is rounded up to a power of two
+    #[arg(long, value_name = "MIB", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=1024))]
+    pub buffer: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum OutputFormat {
+    Text,
+    /// One object on each line
+    Json,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum TraceFormat {
+    #[value(alias = "json")]
+    Jsonl,
+    Csv,
+    #[value(alias = "log")]
+    Monpoly,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Engine {
+    /// The safest engine that serves the spec, which is the kernel's
+    Auto,
+    /// eBPF alone: nothing is put into the program
+    Kernel,
+}
+
+fn process(text: &str) -> Result<(Option<String>, u32), String> {
+    let (component, pid) =
+        text.split_once('=').map_or((None, text), |(component, pid)| (Some(component.to_owned()), pid));
+    Ok((component, pid.trim().parse().map_err(|_| "expected a process id, such as 1234 or mailer=1234")?))
+}
+
+fn duration(text: &str) -> Result<Time, String> {
+    let duration = Time::parse(text.as_bytes()).or_else(|| Time::parse_duration(text));
+    duration
+        .filter(|duration| duration.nanos >= 0)
+        .ok_or_else(|| "expected a duration, such as 500ms, 30s, 5m or 2h".into())
+}

@@ -1,0 +1,186 @@
+//! Monitors running programs: attaches, moves their events to the monitor, and detaches.
+
+use std::collections::HashSet;
+
+use anyhow::{Result, bail};
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use pltrace_monitor::ast::Pattern;
+use pltrace_monitor::{Diagnostic, Ending, EventId, Input, Observer, Spec, Time, Verdict};
+
+use crate::cli::{Live, Shared};
+use crate::order::{Merger, Released};
+use crate::report::{Reporter, Status};
+use crate::session::Session;
+use crate::target::Target;
+use crate::technology::{Source, Technology, Unresolved};
+use crate::{clock, native};
+
+const TECHNOLOGIES: [&dyn Technology; 1] = [&native::Functions];
+
+/// Probes wake the reader only when their buffer fills up, so this is how late a violation can be reported.
+const DRAIN_MILLISECONDS: u16 = 20;
+
+pub struct LiveRun<'a> {
+    sources: Vec<Box<dyn Source>>,
+    merger: Merger,
+    sink: Sink<'a>,
+    signals: SignalFd,
+    deadline: Option<Time>,
+    status: Option<Status>,
+}
+
+struct Sink<'a> {
+    session: Session<'a>,
+    uses_exits: bool,
+    warned: HashSet<String>,
+}
+
+impl<'a> LiveRun<'a> {
+    /// Once this returns, every probe is live.
+    pub fn start(
+        spec: &Spec,
+        targets: &[Target],
+        shared: &'a Shared,
+        live: &Live,
+        joined_late: bool,
+    ) -> Result<Self> {
+        require_support(spec)?;
+        let resolved = TECHNOLOGIES
+            .iter()
+            .map(|technology| technology.resolve(spec, targets))
+            .collect::<Result<Vec<_>>>()?;
+        let endings = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
+        endings.thread_block()?;
+        let signals = SignalFd::with_flags(&endings, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        let attached = resolved
+            .into_iter()
+            .map(|resolved| resolved.attach(targets, live.buffer.next_power_of_two() << 20));
+        let mut sources = attached.collect::<Result<Vec<_>>>()?;
+        let mut session = Session::new(spec, shared, joined_late, Reporter::new(spec, shared)?)?;
+
+        let start = clock::now();
+        sources.iter_mut().try_for_each(|source| source.set_enabled(true))?;
+        session.monitor.observer_mut().ready(targets);
+        for event in
+            spec.events().filter(|event| event.sources.is_empty() && !event.is_emitted && spec.uses(event.id))
+        {
+            session.monitor.observer_mut().warning(&format!(
+                "`{}` has no pattern and nothing emits it, so it cannot occur",
+                event.name
+            ));
+        }
+        session.flush();
+        let deadline =
+            live.duration.map(|duration| Time::from_nanos(start.nanos.saturating_add(duration.nanos)));
+        let sink = Sink { session, uses_exits: spec.uses(EventId::EXIT), warned: HashSet::new() };
+        Ok(Self { merger: Merger::new(sources.len(), start), sources, sink, signals, deadline, status: None })
+    }
+
+    pub fn show_status(&mut self) {
+        self.status = Some(Status::new(self.sink.session.monitor.observer_mut()));
+    }
+
+    /// Runs until the targets exit or there is a reason to detach.
+    pub fn watch(mut self) -> Result<(Verdict, Ending)> {
+        let ending = self.follow()?;
+        // Read first, so that no clock is due at a time when the event that stops it could not be seen.
+        let end = clock::now();
+        self.sources.iter_mut().try_for_each(|source| source.set_enabled(false))?;
+        self.sources.iter_mut().for_each(|source| source.detach());
+        self.drain()?;
+        if self.sink.session.flush() {
+            self.merger.finish(end, |released| self.sink.take(released));
+        }
+        Ok((self.sink.session.finish(ending, None)?.0, ending))
+    }
+
+    fn follow(&mut self) -> Result<Ending> {
+        let waiter = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        waiter.add(&self.signals, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+        let on_edge = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0);
+        self.sources.iter().try_for_each(|source| waiter.add(source.wake_descriptor(), on_edge))?;
+        loop {
+            let (has_more, now) = (self.drain()?, clock::now());
+            self.merger.release(now, |released| self.sink.take(released));
+            if !self.sink.session.flush() {
+                return Ok(Ending::Detached);
+            }
+            if !self.sources.iter().any(|source| source.has_targets()) {
+                return Ok(Ending::Complete);
+            }
+            if self.signals.read_signal()?.is_some() || self.deadline.is_some_and(|deadline| now >= deadline)
+            {
+                return Ok(Ending::Detached);
+            }
+            self.status.iter_mut().for_each(|status| status.update(&self.sink.session.monitor));
+            match waiter.wait(&mut [EpollEvent::empty(); 4], if has_more { 0 } else { DRAIN_MILLISECONDS }) {
+                Err(Errno::EINTR) => {}
+                woken => _ = woken?,
+            }
+        }
+    }
+
+    fn drain(&mut self) -> Result<bool> {
+        self.sources
+            .iter_mut()
+            .zip(&mut self.merger.lanes)
+            .try_fold(false, |has_more, (source, lane)| Ok(source.drain(lane)? || has_more))
+    }
+}
+
+impl Sink<'_> {
+    fn take(&mut self, released: Released) -> bool {
+        match released {
+            Released::Input(Input::Event(event)) if event.id == EventId::EXIT && !self.uses_exits => {}
+            Released::Input(input) => {
+                if let Input::Gap(_, Some(_)) = input {
+                    self.warn_once("events were lost because pltrace fell behind; filter them with `when`, or raise --buffer");
+                }
+                return self.session.apply(&input);
+            }
+            Released::Warning(warning) => self.warn_once(warning),
+        }
+        true
+    }
+
+    fn warn_once(&mut self, warning: &str) {
+        if !self.warned.contains(warning) {
+            self.warned.insert(warning.into());
+            self.session.monitor.observer_mut().warning(warning);
+        }
+    }
+}
+
+/// Refuses the parts of a spec that no technology can serve.
+fn require_support(spec: &Spec) -> Result<()> {
+    let sources = || spec.events().flat_map(|event| &event.sources);
+    let unclaimed =
+        sources().filter(|source| !TECHNOLOGIES.iter().any(|technology| technology.claims(&source.pattern)));
+    let unclaimed = unclaimed.map(|source| {
+        let kind = match source.pattern {
+            Pattern::Function(_) => "functions",
+            Pattern::Line { .. } => "source lines",
+            Pattern::Usdt { .. } => "USDT probes",
+            Pattern::Method => "Java methods",
+            Pattern::Term => "Erlang",
+        };
+        Diagnostic::error(source.span, format!("pltrace cannot take events from {kind}"))
+            .help("it probes C functions, and checks any event in a trace")
+    });
+    let interventions = spec.interventions().iter().map(|intervention| {
+        Diagnostic::error(
+            intervention.span,
+            format!("pltrace only observes a running program, so it cannot perform {}", intervention.what),
+        )
+    });
+    Unresolved::check(spec, unclaimed.chain(interventions).collect())?;
+    if sources().next().is_none() {
+        bail!(
+            "no event of the spec has a pattern, so there is nothing to probe; give one as in `send(to) = {{ send_mail(to) }}`"
+        );
+    }
+    Ok(())
+}

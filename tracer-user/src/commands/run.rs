@@ -1,0 +1,36 @@
+//! `pltrace run`.
+
+use std::io::IsTerminal;
+
+use anyhow::Result;
+use pltrace_monitor::{Ending, Verdict};
+
+use super::live::LiveRun;
+use crate::cli::Run;
+use crate::launch::Launched;
+use crate::privileges::{self, Identity};
+use crate::report::console;
+
+pub fn run(arguments: &Run) -> Result<Verdict> {
+    let spec = super::load_spec(&arguments.shared, &[])?;
+    privileges::require()?;
+    let identity = arguments
+        .run_as
+        .as_deref()
+        .map_or_else(Identity::invoking, |name| Identity::named(name).map(Some))?;
+    let (mut program, target) = Launched::start(&arguments.command, identity.as_ref())?;
+    let (name, pid) = (target.files[0].name(), target.pid);
+    let mut run = LiveRun::start(&spec, &[target], &arguments.shared, &arguments.live, false)?;
+    // A status line would garble what the program writes to the same terminal.
+    if !std::io::stdout().is_terminal() {
+        run.show_status();
+    }
+    program.release()?;
+    let (verdict, ending) = run.watch()?;
+    match program.status(ending == Ending::Complete)? {
+        Some(status) if status.success() => {}
+        Some(status) => console::note(&format!("{name} ended with {status}")),
+        None => console::note(&format!("{name} goes on running as process {pid}")),
+    }
+    Ok(verdict)
+}

@@ -1,0 +1,40 @@
+//! The `pltrace` command.
+
+mod cli;
+mod clock;
+mod commands;
+mod kernel;
+mod launch;
+mod native;
+mod order;
+mod privileges;
+mod report;
+mod session;
+mod target;
+mod technology;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use pltrace_monitor::Verdict;
+
+use crate::cli::{Cli, Command};
+
+fn main() -> ExitCode {
+    report::console::show_probe_diagnostics();
+    let verdict = match Cli::parse().command {
+        Command::Attach(arguments) => commands::attach(&arguments),
+        Command::Run(arguments) => commands::run(&arguments),
+        Command::Check(arguments) => commands::check(&arguments),
+        Command::Sweep { group } => kernel::sweep(&group).map(|()| Verdict::Holds),
+    };
+    ExitCode::from(match verdict {
+        Ok(Verdict::Holds) => 0,
+        Ok(Verdict::Violated) => 1,
+        Ok(Verdict::Inconclusive) => 3,
+        Err(error) => {
+            report::console::error(&error);
+            2
+        }
+    })
+}

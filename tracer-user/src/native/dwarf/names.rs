@@ -1,0 +1,95 @@
+//! Finds types, global variables and enumeration constants by name.
+
+use gimli::{AttributeValue, DwTag, Operation};
+
+use super::{DebugInfo, Entry, MAX_HOPS, Reader};
+use crate::native::ctype::CType;
+use crate::native::image::Address;
+
+const RECORDS: [DwTag; 3] =
+    [gimli::DW_TAG_structure_type, gimli::DW_TAG_class_type, gimli::DW_TAG_union_type];
+
+pub enum Global<'a> {
+    Constant(i128),
+    Variable {
+        address: Address,
+        value_type: CType<'a>,
+    },
+    /// Several files each have a variable or a constant of this name.
+    Ambiguous,
+}
+
+impl<'a> DebugInfo<'a> {
+    /// The entries with one of `tags` and this name, outside functions.
+    fn named(&'a self, name: &str, tags: &[DwTag]) -> impl Iterator<Item = Entry<'a>> {
+        self.units.iter().flat_map(move |unit| {
+            let mut found = Vec::new();
+            let Ok(mut entries) = unit.entries_raw(None) else { return found };
+            while !entries.is_empty() {
+                let (entry, depth) =
+                    (Entry { info: self, unit, offset: entries.next_offset() }, entries.next_depth());
+                let Ok(abbreviation) = entries.read_abbreviation() else { break };
+                let Some(abbreviation) = abbreviation else { continue };
+                let is_candidate = tags.contains(&abbreviation.tag())
+                    && (depth == 1 || abbreviation.tag() == gimli::DW_TAG_enumerator);
+                found.extend((is_candidate && entry.name() == Some(name)).then_some(entry));
+                if entries.skip_attributes(abbreviation.attributes()).is_err() {
+                    break;
+                }
+            }
+            found
+        })
+    }
+
+    /// None if files define it in ways that differ in size, since the wrong one would give wrong values.
+    pub(super) fn record_named(&'a self, name: &str) -> Option<Entry<'a>> {
+        let mut definitions = self.named(name, &RECORDS).filter(|entry| !entry.is_declaration());
+        let first = definitions.next()?;
+        definitions
+            .all(|other| other.number(gimli::DW_AT_byte_size) == first.number(gimli::DW_AT_byte_size))
+            .then_some(first)
+    }
+
+    pub fn type_named(&'a self, name: &str) -> Option<CType<'a>> {
+        let aliases = [gimli::DW_TAG_typedef, gimli::DW_TAG_enumeration_type];
+        self.named(name, &aliases).next().or_else(|| self.record_named(name))?.as_type(MAX_HOPS)
+    }
+
+    /// As in C, a name in the same file as `function` comes before one elsewhere.
+    pub fn global(&'a self, name: &str, function: Option<Entry<'a>>) -> Option<Global<'a>> {
+        let value = |entry: Entry<'a>| match entry.own(gimli::DW_AT_const_value) {
+            Some(constant) => constant_value(constant).map(|constant| (entry, Ok(constant))),
+            None => entry.fixed_address().map(|address| (entry, Err(address))),
+        };
+        let mut found: Vec<_> =
+            self.named(name, &[gimli::DW_TAG_variable, gimli::DW_TAG_enumerator]).filter_map(value).collect();
+        let source_unit = |entry: Entry<'a>| entry.origins().last().map(|origin| origin.unit.offset());
+        let is_local = |entry: Entry<'a>| source_unit(entry) == function.and_then(source_unit);
+        if found.iter().any(|&(entry, _)| is_local(entry)) {
+            found.retain(|&(entry, _)| is_local(entry));
+        }
+        Some(match *found.first()? {
+            (_, first) if found.iter().any(|(_, other)| *other != first) => Global::Ambiguous,
+            (_, Ok(constant)) => Global::Constant(constant),
+            (entry, Err(address)) => Global::Variable { address, value_type: entry.value_type() },
+        })
+    }
+}
+
+/// Compilers write a negative constant in the signed form, so the forms of fixed size are unsigned.
+pub(super) fn constant_value(constant: AttributeValue<Reader>) -> Option<i128> {
+    constant.udata_value().map(i128::from).or_else(|| constant.sdata_value().map(i128::from))
+}
+
+impl Entry<'_> {
+    fn fixed_address(self) -> Option<Address> {
+        let mut operations =
+            self.own(gimli::DW_AT_location)?.exprloc_value()?.operations(self.unit.encoding());
+        let address = match operations.next().ok()?? {
+            Operation::Address { address } => address,
+            Operation::AddressIndex { index } => self.unit().address(index).ok()?,
+            _ => return None,
+        };
+        (address != 0 && operations.next().ok()?.is_none()).then_some(Address(address))
+    }
+}

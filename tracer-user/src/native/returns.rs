@@ -1,0 +1,64 @@
+//! Chooses how to observe a function's returns without harming the target.
+//!
+//! The kernel's return probe swaps the return address for a trampoline's. That is quick, but it kills a program
+//! that unwinds through the call or switches stacks in it. Probes on the `ret` instructions change nothing,
+//! but cost more, and miss a tail call to an unknown function.
+
+use super::image::{Address, Image};
+use super::x86_64::flow::Flow;
+use crate::target::Target;
+
+pub enum Returns {
+    Trampoline,
+    /// Each with whether it is in another function, reached by a tail call.
+    Instructions(Vec<(Address, bool)>),
+}
+
+/// Fails with the reason why neither way will do.
+pub fn choose(
+    image: &Image,
+    flow: &Flow,
+    may_prefer_trampoline: bool,
+    hazard: &dyn Fn() -> Hazard,
+) -> Result<Returns, String> {
+    let has_unknown_exit = flow.has_unknown_exit;
+    if !has_unknown_exit && !(may_prefer_trampoline && flow.is_self_contained(image)) {
+        return Ok(Returns::Instructions(flow.returns.clone()));
+    }
+    match hazard() {
+        Hazard::None => Ok(Returns::Trampoline),
+        Hazard::DuringCalls(_) if !has_unknown_exit => Ok(Returns::Trampoline),
+        _ if !has_unknown_exit => Ok(Returns::Instructions(flow.returns.clone())),
+        Hazard::DuringCalls(reason) | Hazard::Always(reason) => Err(reason),
+    }
+}
+
+/// Why the trampoline could harm a process.
+pub enum Hazard {
+    None,
+    /// Only if the function calls other code.
+    DuringCalls(String),
+    Always(String),
+}
+
+pub fn hazard<'i, 'a: 'i, 't>(
+    images: impl Iterator<Item = &'i Image<'a>>,
+    mut targets: impl Iterator<Item = &'t Target>,
+) -> Hazard {
+    // The trampoline makes a system call of its own.
+    if let Some(target) = targets.find(|target| target.has_seccomp_filter()) {
+        return Hazard::Always(format!("process {} has a seccomp filter", target.pid));
+    }
+    let mut hazard = Hazard::None;
+    // The C library defines all of these, and uses none unless it is asked to.
+    for image in images.filter(|image| !image.name.starts_with("libc.so") && !image.name.starts_with("ld-")) {
+        if image.has_section(".gopclntab") {
+            return Hazard::Always(format!("{} is a Go program, whose stacks move", image.name));
+        } else if image.mentions(&["__cxa_throw", "_Unwind_RaiseException", "pthread_cancel", "backtrace"]) {
+            hazard = Hazard::DuringCalls(format!("{} can unwind the stack", image.name));
+        } else if image.mentions(&["swapcontext", "setcontext", "jump_fcontext"]) {
+            hazard = Hazard::DuringCalls(format!("{} can switch stacks", image.name));
+        }
+    }
+    hazard
+}

@@ -1,0 +1,135 @@
+//! Chooses the instruction at which to observe a function's entry.
+//!
+//! The kernel emulates a few instructions and single-steps the rest, which costs four times as much. So the
+//! probe moves on from the first instruction to an emulated one, where that provably changes nothing.
+
+use iced_x86::{
+    Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
+};
+use pltrace_common::x86_64::REGISTERS;
+
+use super::flow::{Flow, decode};
+use crate::native::image::{Address, Image};
+
+const MAX_SKIPPED: usize = 16;
+
+/// By DWARF number.
+const GENERAL: [Register; REGISTERS - 1] = {
+    use Register::*;
+    [RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP, R8, R9, R10, R11, R12, R13, R14, R15]
+};
+
+#[derive(Clone, Copy)]
+pub struct EntrySite {
+    pub address: Address,
+    /// How far the stack has grown since the entry.
+    pub stack_growth: u64,
+    /// For each register at the entry, one that holds its value here.
+    pub holders: [Option<u8>; REGISTERS - 1],
+}
+
+impl EntrySite {
+    pub fn first(address: Address) -> Self {
+        Self { address, stack_growth: 0, holders: std::array::from_fn(|register| Some(register as u8)) }
+    }
+
+    /// `needed` has a bit for each register whose value on entry is wanted.
+    pub fn choose(image: &Image, entry: Address, flow: &Flow, needed: u32) -> Self {
+        let instructions = image
+            .extent(entry.0)
+            .and_then(|extent| decode(image, &(entry.0..extent.end)))
+            .unwrap_or_default();
+        let (mut state, mut factory) =
+            (State { origins: std::array::from_fn(Some), stack_growth: 0 }, InstructionInfoFactory::new());
+        for (position, instruction) in instructions.iter().enumerate().take(MAX_SKIPPED) {
+            let site = state.site(Address(instruction.ip()));
+            // A jump table can lead anywhere, but not to before the frame is set up.
+            let may_be_table_target =
+                flow.has_jump_table && (state.stack_growth > 0 || flow.has_unknown_exit && position > 1);
+            let has_values = site
+                .holders
+                .iter()
+                .enumerate()
+                .all(|(register, holder)| holder.is_some() || needed >> register & 1 == 0);
+            if position > 0
+                && (flow.jump_targets.contains(&instruction.ip()) || may_be_table_target || !has_values)
+            {
+                break;
+            }
+            if is_emulated(instruction) {
+                return site;
+            }
+            if !state.pass(instruction, &mut factory) {
+                break;
+            }
+        }
+        Self::first(entry)
+    }
+}
+
+/// As in `push_setup_xol_ops` and `branch_setup_xol_ops` of the kernel's `arch/x86/kernel/uprobes.c`.
+fn is_emulated(instruction: &Instruction) -> bool {
+    let is_plain_nop = instruction.code() == Code::Nopd && instruction.len() == 1;
+    instruction.code() == Code::Push_r64
+        || is_plain_nop
+        || instruction.is_jmp_short_or_near()
+        || instruction.is_jcc_short_or_near()
+        || instruction.is_call_near()
+}
+
+struct State {
+    /// For each register, the one whose value on entry it holds.
+    origins: [Option<usize>; REGISTERS - 1],
+    stack_growth: u64,
+}
+
+fn number(register: Register) -> Option<usize> {
+    GENERAL.iter().position(|&general| general == register.full_register())
+}
+
+impl State {
+    fn site(&self, address: Address) -> EntrySite {
+        let holder = |wanted| {
+            self.origins.iter().position(|&origin| origin == Some(wanted)).map(|register| register as u8)
+        };
+        EntrySite { address, stack_growth: self.stack_growth, holders: std::array::from_fn(holder) }
+    }
+
+    /// Returns false if the instruction could be observed: it could jump, fault, or touch shared memory.
+    fn pass(&mut self, instruction: &Instruction, factory: &mut InstructionInfoFactory) -> bool {
+        let (to, from) = (instruction.op0_register(), instruction.op1_register());
+        if to == Register::RSP {
+            let grows_stack = matches!(instruction.code(), Code::Sub_rm64_imm8 | Code::Sub_rm64_imm32)
+                && instruction.op0_kind() == OpKind::Register;
+            self.stack_growth =
+                self.stack_growth.wrapping_add(if grows_stack { instruction.immediate(1) } else { 0 });
+            return grows_stack;
+        }
+        let info = factory.info(instruction);
+        let is_own_stack = |memory: &iced_x86::UsedMemory| {
+            // The stack protector reads its secret from thread-local storage.
+            let below_entry = (memory.displacement() as i64) < self.stack_growth as i64;
+            memory.index() == Register::None
+                && (memory.base() == Register::RSP && below_entry
+                    || memory.segment() == Register::FS && memory.access() == OpAccess::Read)
+        };
+        let can_fault = matches!(instruction.mnemonic(), Mnemonic::Div | Mnemonic::Idiv)
+            || !info.used_memory().iter().all(is_own_stack);
+        if instruction.flow_control() != FlowControl::Next || can_fault || instruction.is_stack_instruction()
+        {
+            return false;
+        }
+        let copied = (instruction.mnemonic() == Mnemonic::Mov && to.is_gpr64() && from.is_gpr64())
+            .then(|| self.origins[number(from)?])
+            .flatten();
+        let written = info
+            .used_registers()
+            .iter()
+            .filter(|used| !matches!(used.access(), OpAccess::Read | OpAccess::CondRead));
+        written
+            .filter_map(|used| number(used.register()))
+            .for_each(|register| self.origins[register] = copied);
+        // A copy of the stack pointer is not its value on entry once the stack has grown.
+        self.origins[7] == Some(7) && from != Register::RSP
+    }
+}

@@ -1,0 +1,106 @@
+//! Follows a function's jumps, to find every way out of it and whatever it calls.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
+
+use crate::native::image::{Address, Image};
+
+/// More pieces of code than this are not followed.
+const MAX_PIECES: usize = 64;
+
+#[derive(Default)]
+pub struct Flow {
+    /// The `ret` instructions that can end a call, and whether each is in another function, after a tail call.
+    pub returns: Vec<(Address, bool)>,
+    /// It can leave by a jump whose target is not known.
+    pub has_unknown_exit: bool,
+    /// It jumps to a computed address inside itself, as a `switch` does.
+    pub has_jump_table: bool,
+    /// Where its own jumps lead.
+    pub jump_targets: HashSet<u64>,
+    calls: Vec<u64>,
+    has_unknown_call: bool,
+}
+
+pub fn decode(image: &Image, range: &Range<u64>) -> Option<Vec<Instruction>> {
+    let instructions: Vec<_> =
+        Decoder::with_ip(64, image.code(range)?, range.start, DecoderOptions::NONE).into_iter().collect();
+    instructions.iter().all(|instruction| !instruction.is_invalid()).then_some(instructions)
+}
+
+impl Flow {
+    pub fn of(image: &Image, Address(entry): Address) -> Self {
+        let (mut flow, mut pieces, mut open) = (Self::default(), Vec::<Range<u64>>::new(), vec![entry]);
+        while let Some(start) = open.pop() {
+            if pieces.iter().any(|piece| piece.contains(&start)) {
+                continue;
+            }
+            let piece = image.extent(start).filter(|_| pieces.len() < MAX_PIECES);
+            let Some((instructions, piece)) = piece.and_then(|piece| Some((decode(image, &piece)?, piece)))
+            else {
+                flow.has_unknown_exit = true;
+                continue;
+            };
+            let is_moved_part = || {
+                image
+                    .functions()
+                    .iter()
+                    .any(|symbol| symbol.address.0 == piece.start && symbol.name.contains(".cold"))
+            };
+            let is_own = pieces.is_empty() || image.has_open_frame(piece.start) || is_moved_part();
+            instructions.iter().for_each(|instruction| flow.add(image, instruction, is_own, &mut open));
+            // Only hand-written code runs on into the next function.
+            let last = instructions.iter().rfind(|instruction| instruction.mnemonic() != Mnemonic::Nop);
+            open.extend(
+                last.filter(|last| {
+                    last.flow_control() == FlowControl::Next && last.mnemonic() != Mnemonic::Hlt
+                })
+                .map(|_| piece.end),
+            );
+            pieces.push(piece);
+        }
+        flow
+    }
+
+    fn add(&mut self, image: &Image, instruction: &Instruction, is_own: bool, open: &mut Vec<u64>) {
+        match instruction.flow_control() {
+            FlowControl::Return => self.returns.push((Address(instruction.ip()), !is_own)),
+            FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch => {
+                open.push(instruction.near_branch_target());
+                self.jump_targets.extend(is_own.then_some(instruction.near_branch_target()));
+            }
+            // A tail call comes only after the frame has been taken down.
+            FlowControl::IndirectBranch => {
+                self.has_jump_table |= is_own;
+                self.has_unknown_exit |= !image.has_open_frame(instruction.ip());
+            }
+            FlowControl::Call if instruction.is_call_near() => {
+                self.calls.push(instruction.near_branch_target())
+            }
+            FlowControl::Call | FlowControl::IndirectCall => self.has_unknown_call = true,
+            _ => {}
+        }
+        let loads_stack_pointer =
+            instruction.op0_register() == iced_x86::Register::RSP && instruction.mnemonic() == Mnemonic::Mov;
+        self.has_unknown_call |= loads_stack_pointer;
+    }
+
+    /// Whether all code that can run during a call is known, and none of it recurses or changes stacks.
+    /// Then nothing can unwind through the call, or read its return address.
+    pub fn is_self_contained(&self, image: &Image) -> bool {
+        let mut budget = MAX_PIECES;
+        self.is_contained_within(image, &mut budget)
+    }
+
+    /// Recursion uses up the budget.
+    fn is_contained_within(&self, image: &Image, budget: &mut usize) -> bool {
+        let callees: HashSet<_> = self.calls.iter().collect();
+        let is_contained = |&callee: &u64| {
+            *budget = budget.saturating_sub(1);
+            *budget > 0 && Self::of(image, Address(callee)).is_contained_within(image, budget)
+        };
+        !self.has_unknown_exit && !self.has_unknown_call && callees.into_iter().all(is_contained)
+    }
+}

@@ -1,0 +1,5 @@
+//! All that depends on the processor: the calling convention, and what its instructions do.
+
+pub mod abi;
+pub mod entry;
+pub mod flow;

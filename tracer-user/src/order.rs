@@ -1,0 +1,191 @@
+//! Merges the sources' events into one order.
+//!
+//! Each source fills a [`Lane`] and promises, by its watermark, that nothing earlier is still to come.
+//! The [`Merger`] releases events in stamp order below the least watermark.
+
+use std::collections::VecDeque;
+
+use pltrace_monitor::{Event, EventId, Input, Stamp, Time, Value};
+use smallvec::SmallVec;
+
+/// A source whose watermark stands still for this long stops holding the others, and the clocks, back.
+const STUCK_NANOS: i64 = 5 * Time::NANOS_PER_SECOND;
+
+pub struct Item {
+    pub stamp: Stamp,
+    /// How many events its source had lost by then.
+    pub lost: u64,
+    pub content: Content,
+}
+
+pub enum Content {
+    Event(EventId, SmallVec<[Value; 4]>),
+    /// Events may have been missed, for this reason.
+    Blind(String),
+    /// It only carries the count of losses.
+    Nothing,
+}
+
+pub enum Released<'a> {
+    Input(Input<'a>),
+    Warning(&'a str),
+}
+
+pub struct Lane {
+    items: VecDeque<Item>,
+    watermark: Time,
+    /// When the source last made progress, or none if it has done so since the merger last looked.
+    still_since: Option<Time>,
+    reported_lost: u64,
+}
+
+impl Lane {
+    /// Items arrive nearly in order: a thread can be preempted between taking its place and its stamp.
+    pub fn push(&mut self, item: Item) {
+        self.still_since = None;
+        match self.items.back() {
+            Some(last) if last.stamp.time > item.stamp.time => {
+                self.items.insert(
+                    self.items.partition_point(|earlier| earlier.stamp.time <= item.stamp.time),
+                    item,
+                );
+            }
+            _ => self.items.push_back(item),
+        }
+    }
+
+    /// Every item stamped before `watermark` has been pushed, and `lost` events have been lost by then.
+    pub fn advance(&mut self, watermark: Time, lost: u64) {
+        let stamp = Stamp { time: Time::from_nanos(watermark.nanos - 1), ..Stamp::default() };
+        self.push(Item { stamp, lost, content: Content::Nothing });
+        self.watermark = watermark;
+    }
+}
+
+pub struct Merger {
+    pub lanes: Vec<Lane>,
+    /// The time of the last input. Nothing is released with an earlier one.
+    time: Time,
+}
+
+impl Merger {
+    pub fn new(sources: usize, start: Time) -> Self {
+        let lane = |_| Lane { items: VecDeque::new(), watermark: start, still_since: None, reported_lost: 0 };
+        Self { lanes: (0..sources).map(lane).collect(), time: start }
+    }
+
+    /// Passes on what is safe to order, for as long as `take` returns true.
+    pub fn release(&mut self, now: Time, mut take: impl FnMut(Released) -> bool) -> bool {
+        for lane in &mut self.lanes {
+            if now.nanos - lane.still_since.get_or_insert(now).nanos > STUCK_NANOS {
+                let content = Content::Blind("a source is stuck, so its events may be out of order".into());
+                lane.push(Item { stamp: Stamp { time: self.time, ..Stamp::default() }, lost: 0, content });
+                lane.watermark = now;
+            }
+        }
+        let watermark = self.lanes.iter().map(|lane| lane.watermark).min().unwrap_or(now);
+        self.release_before(watermark, watermark, &mut take)
+    }
+
+    /// Passes on everything. Time goes on to `end`, or to the last event if that is later.
+    pub fn finish(&mut self, end: Time, mut take: impl FnMut(Released) -> bool) -> bool {
+        self.release_before(Time::from_nanos(i64::MAX), end, &mut take)
+    }
+
+    fn release_before(&mut self, limit: Time, end: Time, take: &mut impl FnMut(Released) -> bool) -> bool {
+        let first_time = |lane: &&mut Lane| lane.items.front().map_or(limit, |item| item.stamp.time);
+        while let Some(lane) = self.lanes.iter_mut().min_by_key(first_time)
+            && let Some(item) = lane.items.pop_front_if(|item| item.stamp.time < limit)
+        {
+            // A gap goes in before time moves on, since a lost event could have stopped a clock.
+            let lost = item.lost.saturating_sub(lane.reported_lost);
+            lane.reported_lost += lost;
+            let goes_on = (lost == 0 || take(Released::Input(Input::Gap(self.time, Some(lost)))))
+                && match &item.content {
+                    Content::Event(id, arguments) => {
+                        self.time = self.time.max(item.stamp.time);
+                        let stamp = Stamp { time: self.time, ..item.stamp };
+                        take(Released::Input(Input::Event(Event { id: *id, arguments, stamp })))
+                    }
+                    Content::Blind(reason) => {
+                        take(Released::Warning(reason)) && take(Released::Input(Input::Gap(self.time, None)))
+                    }
+                    Content::Nothing => true,
+                };
+            if !goes_on {
+                return false;
+            }
+        }
+        self.time = self.time.max(end);
+        take(Released::Input(Input::Time(self.time)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(nanos: i64) -> Time {
+        Time::from_nanos(nanos)
+    }
+
+    fn event(nanos: i64, lost: u64) -> Item {
+        Item {
+            stamp: Stamp { time: at(nanos), ..Stamp::default() },
+            lost,
+            content: Content::Event(EventId::EXIT, SmallVec::new()),
+        }
+    }
+
+    fn release(merger: &mut Merger, now: i64) -> Vec<String> {
+        let mut released = Vec::new();
+        merger.release(at(now), |item| {
+            released.push(match item {
+                Released::Input(Input::Event(event)) => format!("event {}", event.stamp.time.nanos),
+                Released::Input(Input::Gap(time, lost)) => format!("gap {} {lost:?}", time.nanos),
+                Released::Input(Input::Time(time)) => format!("time {}", time.nanos),
+                _ => "warning".into(),
+            });
+            true
+        });
+        released
+    }
+
+    #[test]
+    fn events_go_in_stamp_order_below_the_least_watermark() {
+        let mut merger = Merger::new(2, at(0));
+        [30, 10, 60].into_iter().for_each(|nanos| merger.lanes[0].push(event(nanos, 0)));
+        merger.lanes[1].push(event(20, 0));
+        merger.lanes[0].advance(at(100), 0);
+        merger.lanes[1].advance(at(50), 0);
+        assert_eq!(release(&mut merger, 100), ["event 10", "event 20", "event 30", "time 50"]);
+        merger.lanes[1].push(event(55, 0));
+        merger.lanes[1].advance(at(200), 0);
+        assert_eq!(release(&mut merger, 200), ["event 55", "event 60", "time 100"]);
+    }
+
+    #[test]
+    fn a_gap_comes_before_time_moves_past_it() {
+        let mut merger = Merger::new(1, at(0));
+        merger.lanes[0].push(event(10, 0));
+        merger.lanes[0].push(event(90, 3));
+        merger.lanes[0].advance(at(100), 5);
+        assert_eq!(
+            release(&mut merger, 100),
+            ["event 10", "gap 10 Some(3)", "event 90", "gap 90 Some(2)", "time 100"]
+        );
+    }
+
+    #[test]
+    fn a_stuck_source_becomes_a_gap() {
+        let mut merger = Merger::new(2, at(0));
+        merger.lanes[0].push(event(10, 0));
+        assert_eq!(release(&mut merger, 20), ["time 0"]);
+        let later = STUCK_NANOS + 100;
+        merger.lanes[0].advance(at(later), 0);
+        assert_eq!(
+            release(&mut merger, later),
+            ["warning", "gap 0 None", "event 10", &format!("time {later}")]
+        );
+    }
+}

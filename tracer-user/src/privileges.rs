@@ -1,0 +1,53 @@
+//! The rights that pltrace needs, and those that it hands on.
+
+use std::ffi::CString;
+
+use anyhow::{Context, Result, bail};
+use nix::unistd::{Gid, Uid, User, getgrouplist};
+
+/// For the kernel's tracing files and a process's mapped files. It includes `CAP_BPF` and `CAP_PERFMON`.
+const CAP_SYS_ADMIN: u32 = 21;
+/// The tracing files are root's.
+const CAP_DAC_OVERRIDE: u32 = 1;
+
+pub fn require() -> Result<()> {
+    let held = procfs::process::Process::myself()?.status()?.capeff;
+    let lacks = |capability: u32| held >> capability & 1 == 0;
+    if lacks(CAP_SYS_ADMIN) {
+        bail!(
+            "permission denied: probing needs CAP_SYS_ADMIN (for CAP_BPF, CAP_PERFMON and tracefs); run pltrace with sudo"
+        );
+    }
+    if lacks(CAP_DAC_OVERRIDE) && !Uid::effective().is_root() {
+        bail!(
+            "permission denied: probing as another user than root also needs CAP_DAC_OVERRIDE; run pltrace with sudo"
+        );
+    }
+    Ok(())
+}
+
+/// A user that a program is run as.
+#[derive(Clone)]
+pub struct Identity {
+    pub user: User,
+    pub groups: Vec<Gid>,
+}
+
+impl Identity {
+    /// By name or number.
+    pub fn named(name: &str) -> Result<Self> {
+        let user =
+            name.parse().map_or_else(|_| User::from_name(name), |uid| User::from_uid(Uid::from_raw(uid)));
+        let user = user?.with_context(|| format!("there is no user `{name}`"))?;
+        Ok(Self { groups: getgrouplist(&CString::new(user.name.clone())?, user.gid)?, user })
+    }
+
+    /// The user who ran `sudo`, if that is how pltrace became root.
+    pub fn invoking() -> Result<Option<Self>> {
+        std::env::var("SUDO_UID")
+            .ok()
+            .filter(|_| Uid::effective().is_root())
+            .map(|uid| Self::named(&uid))
+            .transpose()
+    }
+}

@@ -1,0 +1,70 @@
+//! What a kind of program must offer for pltrace to monitor it.
+
+use std::os::fd::BorrowedFd;
+
+use anyhow::Result;
+use pltrace_monitor::ast::Pattern;
+use pltrace_monitor::{Diagnostic, Spec};
+
+use crate::order::Lane;
+use crate::target::Target;
+
+pub trait Technology {
+    /// Whether patterns of this kind are for it to resolve.
+    fn claims(&self, pattern: &Pattern) -> bool;
+
+    /// Finds the spec's events in the targets, without touching them.
+    fn resolve(&self, spec: &Spec, targets: &[Target]) -> Result<Box<dyn Resolved>>;
+}
+
+pub trait Resolved {
+    /// Installs the probes, muted.
+    fn attach(self: Box<Self>, targets: &[Target], buffer_bytes: u32) -> Result<Box<dyn Source>>;
+}
+
+/// A stream of events. Dropping it leaves the targets as they were.
+pub trait Source {
+    /// All of its probes start, or stop, at one instant.
+    fn set_enabled(&mut self, enabled: bool) -> Result<()>;
+
+    /// Signals an edge when it has so many events that it should not wait for the next regular drain.
+    fn wake_descriptor(&self) -> BorrowedFd<'_>;
+
+    /// Moves its events into `lane`, and raises the lane's watermark as far as it can.
+    /// Returns whether it should be drained again at once.
+    fn drain(&mut self, lane: &mut Lane) -> Result<bool>;
+
+    /// Whether a process that it watches was alive at the last drain.
+    fn has_targets(&self) -> bool;
+
+    /// Removes the probes, and waits for those that are running. One more drain then gets everything.
+    fn detach(&mut self);
+}
+
+/// The places where a spec does not fit its targets.
+#[derive(Debug)]
+pub struct Unresolved(pub Vec<String>);
+
+impl Unresolved {
+    pub fn check(spec: &Spec, mut diagnostics: Vec<Diagnostic>) -> Result<(), Self> {
+        diagnostics.sort();
+        diagnostics.dedup();
+        let line = |Diagnostic { span, message, help, .. }: Diagnostic| {
+            let place = spec.locate(span);
+            format!(
+                "{place}:{}: {message}{}",
+                place.column,
+                help.map(|help| format!("; {help}")).unwrap_or_default()
+            )
+        };
+        if diagnostics.is_empty() { Ok(()) } else { Err(Self(diagnostics.into_iter().map(line).collect())) }
+    }
+}
+
+impl std::fmt::Display for Unresolved {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0.join("\n"))
+    }
+}
+
+impl std::error::Error for Unresolved {}

@@ -1,0 +1,121 @@
+//! Writes seeded traces in which a property holds until the very last event.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{BufWriter, Result, Write};
+use std::path::Path;
+
+use fastrand::Rng;
+
+pub struct Writer {
+    out: BufWriter<File>,
+    is_json: bool,
+    random: Rng,
+    /// Events still to write before the faulty end.
+    left: usize,
+}
+
+pub type Generator = fn(&mut Writer, objects: usize) -> Result<()>;
+
+pub fn write(path: &Path, events: usize, objects: usize, generate: Generator) -> Result<()> {
+    let is_json = path.extension().is_some_and(|extension| extension == "jsonl");
+    let mut writer =
+        Writer { out: BufWriter::new(File::create(path)?), is_json, random: Rng::with_seed(1), left: events };
+    generate(&mut writer, objects)?;
+    writer.out.flush()
+}
+
+impl Writer {
+    /// A value that is not a number comes with its JSON quotes.
+    fn event(&mut self, name: &str, fields: &[(&str, &dyn Display)]) -> Result<()> {
+        self.left = self.left.saturating_sub(1);
+        if self.is_json {
+            write!(self.out, r#"{{"event":"{name}""#)?;
+            fields.iter().try_for_each(|(field, value)| write!(self.out, r#","{field}":{value}"#))?;
+            return writeln!(self.out, "}}");
+        }
+        write!(self.out, "{name}")?;
+        fields
+            .iter()
+            .try_for_each(|(_, value)| write!(self.out, ",{}", value.to_string().trim_matches('"')))?;
+        writeln!(self.out)
+    }
+
+    /// A random object, until it is time for the end.
+    fn pick(&mut self, objects: usize) -> Option<usize> {
+        (self.left > 3).then(|| self.random.usize(..objects))
+    }
+}
+
+pub fn files(writer: &mut Writer, objects: usize) -> Result<()> {
+    let mut is_open = vec![false; objects];
+    while let Some(file) = writer.pick(objects) {
+        let name = if !is_open[file] {
+            "open"
+        } else if writer.random.u8(..10) == 0 {
+            "close"
+        } else {
+            "write"
+        };
+        is_open[file] = name != "close";
+        writer.event(name, &[("file", &file)])?;
+    }
+    ["open", "close", "write"].iter().try_for_each(|name| writer.event(name, &[("file", &objects)]))
+}
+
+/// Each collection has ten iterators, whose ids are used again once they are stale.
+pub fn iterators(writer: &mut Writer, objects: usize) -> Result<()> {
+    let mut is_valid = vec![false; objects];
+    while let Some(iterator) = writer.pick(objects) {
+        let collection = iterator / 10;
+        if writer.random.u8(..50) == 0 {
+            is_valid[10 * collection..][..10].fill(false);
+            writer.event("update", &[("collection", &collection)])?;
+        } else if std::mem::replace(&mut is_valid[iterator], true) {
+            writer.event("next", &[("iterator", &iterator)])?;
+        } else {
+            writer.event("create", &[("collection", &collection), ("iterator", &iterator)])?;
+        }
+    }
+    writer.event("create", &[("collection", &objects), ("iterator", &objects)])?;
+    writer.event("update", &[("collection", &objects)])?;
+    writer.event("next", &[("iterator", &objects)])
+}
+
+pub fn accounts(writer: &mut Writer, objects: usize) -> Result<()> {
+    let mut balances = vec![None; objects];
+    while let Some(number) = writer.pick(objects) {
+        let (user, amount) = (format!("\"user{number}\""), writer.random.u32(1..1000));
+        let (name, balance) = match balances[number] {
+            None => ("login", Some(0)),
+            Some(_) if writer.random.u8(..10) == 0 => ("logout", None),
+            Some(balance) if balance >= amount => ("withdraw", Some(balance - amount)),
+            Some(balance) => ("deposit", Some(balance + amount)),
+        };
+        let fields: [(_, &dyn Display); 2] = [("user", &user), ("amount", &amount)];
+        writer.event(name, &fields[..if name.starts_with("log") { 1 } else { 2 }])?;
+        balances[number] = balance;
+    }
+    writer.event("login", &[("user", &"\"eve\"")])?;
+    writer.event("deposit", &[("user", &"\"eve\""), ("amount", &1)])?;
+    writer.event("withdraw", &[("user", &"\"eve\""), ("amount", &2)])
+}
+
+/// Requests have fresh ids, and each event takes a microsecond.
+pub fn requests(writer: &mut Writer, objects: usize) -> Result<()> {
+    let (mut waiting, mut micros) = (vec![None; objects], 0u64);
+    let stamp = |micros: u64| format!("{}.{:06}", micros / 1_000_000, micros % 1_000_000);
+    while let Some(slot) = writer.pick(objects) {
+        micros += 1;
+        let (name, id) = waiting[slot]
+            .take()
+            .map_or_else(|| ("request", *waiting[slot].insert(micros)), |id| ("response", id));
+        writer.event(name, &[("id", &id), ("time", &stamp(micros))])?;
+    }
+    waiting
+        .into_iter()
+        .flatten()
+        .try_for_each(|id| writer.event("response", &[("id", &id), ("time", &stamp(micros))]))?;
+    writer.event("request", &[("id", &0), ("time", &stamp(micros))])?;
+    writer.event("response", &[("id", &0), ("time", &stamp(micros + 60_000_000))])
+}

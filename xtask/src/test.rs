@@ -1,0 +1,68 @@
+//! `cargo xtask test`.
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::{demo, ebpf, tools};
+
+const PACKAGES: [&str; 10] = [
+    "gcc",
+    "g++",
+    "libc6-dev",
+    "clang",
+    "clang-format",
+    "clang-tidy",
+    "shellcheck",
+    "git",
+    "util-linux",
+    "mount",
+];
+
+pub fn run(shell: &Shell) -> Result<()> {
+    tools::debian(shell, &PACKAGES)?;
+    match tools::redis(shell) {
+        Ok(folder) => shell.set_var("PLTRACE_REDIS", folder),
+        Err(error) => eprintln!("The tests on Redis cannot run: {error:#}"),
+    }
+    lint(shell)?;
+    cmd!(shell, "cargo test --workspace --locked --no-fail-fast").run()?;
+    install_from_git(shell)
+}
+
+fn lint(shell: &Shell) -> Result<()> {
+    for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
+        if cmd!(shell, "cargo {subcommand} --version").ignore_stderr().read().is_err() {
+            cmd!(shell, "rustup component add {component}").run()?;
+        }
+    }
+    ebpf::require_fresh(shell)?;
+    cmd!(shell, "cargo fmt --all --check").run()?;
+    cmd!(shell, "cargo clippy --workspace --all-targets --locked -- --deny warnings").run()?;
+    ebpf::cargo(shell, "clippy")?.args(["--", "--deny", "warnings"]).run()?;
+    ebpf::cargo(shell, "build")?.run()?;
+    cmd!(shell, "cargo doc --workspace --no-deps --locked").env("RUSTDOCFLAGS", "--deny warnings").run()?;
+
+    let sources = cmd!(shell, "find tests -name *.c -o -name *.cpp").read()?;
+    let (sources, again) = (sources.lines(), sources.lines());
+    cmd!(shell, "clang-format --dry-run --Werror tests/targets/target.h {sources...}").run()?;
+    cmd!(shell, "clang-tidy --quiet {again...} -- -Itests/targets").ignore_stderr().run()?;
+    Ok(cmd!(shell, "shellcheck .ci/run").run()?)
+}
+
+/// Installs the last commit as a user would, with no eBPF toolchain, and does the main job in another folder.
+fn install_from_git(shell: &Shell) -> Result<()> {
+    let (project, mailer, scratch) =
+        (shell.current_dir(), tools::target(shell, "mailer", &[])?, shell.create_temp_dir()?);
+    let (_elsewhere, url) = (shell.push_dir(scratch.path()), format!("file://{}", project.display()));
+    cmd!(shell, "cargo install --quiet --git {url} --root . --target-dir {project}/target/install").run()?;
+    if !tools::is_root(shell)? {
+        eprintln!("Skipped, since it needs root: attaching with the installed pltrace.");
+        return Ok(());
+    }
+    demo::catch_the_mailer(
+        shell,
+        &scratch.path().join("bin/pltrace"),
+        &mailer,
+        &project.join("specs/mail.plv"),
+    )
+}

@@ -1,0 +1,103 @@
+//! Installs what the other tasks need, if it is missing. Only Debian packages go outside `target/tools`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use xshell::{Cmd, Shell, cmd};
+
+const BPF_LINKER: &str = "0.10.3";
+
+fn folder(shell: &Shell) -> PathBuf {
+    shell.current_dir().join("target/tools")
+}
+
+pub fn is_root(shell: &Shell) -> Result<bool> {
+    Ok(cmd!(shell, "id -u").read()? == "0")
+}
+
+/// A command that runs `program` as root, through sudo if need be.
+pub fn as_root(shell: &Shell, program: impl AsRef<Path>) -> Result<Cmd<'_>> {
+    Ok(if is_root(shell)? { shell.cmd(program) } else { shell.cmd("sudo").arg(program.as_ref()) })
+}
+
+pub fn debian(shell: &Shell, packages: &[&str]) -> Result<()> {
+    let is_missing = |package: &&&str| {
+        let status = cmd!(shell, "dpkg-query --show --showformat '${db:Status-Status}' {package}")
+            .ignore_stderr()
+            .read();
+        status.ok().is_none_or(|status| status != "installed")
+    };
+    let missing: Vec<_> = packages.iter().filter(is_missing).collect();
+    if !missing.is_empty() {
+        let apt =
+            || anyhow::Ok(as_root(shell, "env")?.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]));
+        apt()?.arg("update").run()?;
+        apt()?.args(["install", "--yes", "--no-install-recommends"]).args(missing).ignore_stdout().run()?;
+    }
+    Ok(())
+}
+
+/// Installs one conda-forge package, such as `redis-server=8.8`, and returns its prefix.
+fn conda(shell: &Shell, package: &str, options: &[&str]) -> Result<PathBuf> {
+    let prefix = folder(shell).join(package.replace('=', "-"));
+    let finished = prefix.join(".installed");
+    if !finished.exists() {
+        let is_installed = |program: &&str| cmd!(shell, "{program} --version").ignore_stderr().read().is_ok();
+        let installer = ["micromamba", "mamba", "conda"].into_iter().find(is_installed);
+        let installer = installer.with_context(|| {
+            format!("{package} comes from conda-forge, which needs micromamba, mamba or conda")
+        })?;
+        shell.remove_path(&prefix)?;
+        cmd!(
+            shell,
+            "{installer} create --yes --quiet --prefix {prefix} --channel conda-forge {options...} {package}"
+        )
+        .ignore_stdout()
+        .run()?;
+        shell.write_file(finished, "")?;
+    }
+    Ok(prefix)
+}
+
+/// The folder of a Redis with full debug information, which Debian's lacks.
+pub fn redis(shell: &Shell) -> Result<PathBuf> {
+    Ok(conda(shell, "redis-server=8.8", &[])?.join("bin"))
+}
+
+/// Builds pltrace as users get it.
+pub fn pltrace(shell: &Shell) -> Result<PathBuf> {
+    cmd!(shell, "cargo build --release --package pltrace --target-dir target").run()?;
+    Ok(shell.current_dir().join("target/release/pltrace"))
+}
+
+/// Builds one of the programs in `tests/targets`.
+pub fn target(shell: &Shell, name: &str, flags: &[&str]) -> Result<PathBuf> {
+    debian(shell, &["gcc", "libc6-dev"])?;
+    let program = shell.create_dir("target/programs")?.join([&[name], flags].concat().concat());
+    cmd!(shell, "gcc -g -O2 -pthread {flags...} tests/targets/{name}.c -o {program}").quiet().run()?;
+    Ok(program)
+}
+
+/// The folder of a bpf-linker that works with this Rust's own LLVM.
+pub fn bpf_linker(shell: &Shell) -> Result<PathBuf> {
+    let root = folder(shell).join(format!("bpf-linker-{BPF_LINKER}"));
+    if !root.join("bin/bpf-linker").exists() {
+        cmd!(shell, "cargo install --quiet --locked --debug --root {root} bpf-linker@{BPF_LINKER}").run()?;
+    }
+    Ok(root.join("bin"))
+}
+
+/// The source of the standard library, which has no prebuilt form for eBPF.
+pub fn rust_source(shell: &Shell) -> Result<PathBuf> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+    let own = PathBuf::from(cmd!(shell, "rustc --print sysroot").read()?).join(LIBRARY);
+    let version = cmd!(shell, "rustc --version").read()?;
+    let package = format!("rust-src={}", version.split(' ').nth(1).context("rustc has no version")?);
+    let is_from_conda = folder(shell).join(package.replace('=', "-")).exists();
+    if own.exists()
+        || !is_from_conda && cmd!(shell, "rustup component add rust-src").ignore_stderr().run().is_ok()
+    {
+        return Ok(own);
+    }
+    Ok(conda(shell, &package, &["--no-deps"])?.join(LIBRARY))
+}

@@ -12,6 +12,7 @@ mod model;
 mod monitor;
 mod observer;
 mod spec;
+mod state_machine;
 mod syntax;
 pub mod trace;
 mod usage;
@@ -24,4 +25,5 @@ pub use pltrace_evaluator::{
     Binary, Comparison, Effect, Object, Printable, Process, Time, Unreadable, Value, text_from_bytes,
 };
 pub use spec::{Intervention, Spec, SpecError};
+pub use state_machine::{MachineError, MachineMonitor, Match, StateMachine};
 pub use syntax::ast;

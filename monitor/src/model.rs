@@ -167,6 +167,17 @@ pub(crate) struct KeyPattern {
     pub arguments: [u8; crate::limits::KEYS],
 }
 
+impl KeyPattern {
+    /// The part of it that concerns `keys`.
+    pub fn on(self, keys: KeySet) -> Self {
+        let named = self.named.among(keys);
+        Self {
+            named,
+            arguments: std::array::from_fn(|key| if named.has(key) { self.arguments[key] } else { 0 }),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Test {
     Equals(u32, Value),

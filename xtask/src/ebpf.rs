@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use object::build::elf::{Builder, SectionData};
 use sha2::{Digest, Sha256};
 use xshell::{Cmd, Shell, cmd};
 
@@ -28,11 +29,15 @@ pub fn require_fresh(shell: &Shell) -> Result<()> {
 
 /// The kernel reads BTF, so the DWARF that it was made from is dead weight in every pltrace.
 fn without_dwarf(object: &[u8]) -> Result<Vec<u8>> {
-    let mut builder = object::build::elf::Builder::read(object)?;
+    let mut builder = Builder::read(object)?;
     for section in &mut builder.sections {
         section.delete = section.name.starts_with(b".debug_") || section.name.starts_with(b".rel.debug_");
     }
     builder.delete_orphans();
+    // LLVM keeps the names of sections with those of symbols, which this writer cannot do.
+    let names = builder.sections.add();
+    (names.name, names.sh_type, names.data) =
+        (".shstrtab".into(), object::elf::SHT_STRTAB, SectionData::SectionString);
     let mut stripped = Vec::new();
     builder.write(&mut stripped)?;
     Ok(stripped)

@@ -73,7 +73,9 @@ pub fn pltrace(shell: &Shell) -> Result<PathBuf> {
 /// Builds one of the programs in `tests/targets`.
 pub fn target(shell: &Shell, name: &str, flags: &[&str]) -> Result<PathBuf> {
     debian(shell, &["gcc", "libc6-dev"])?;
-    let program = shell.create_dir("target/programs")?.join([&[name], flags].concat().concat());
+    let program = shell
+        .create_dir("target/programs")?
+        .join([&[name], flags].concat().concat().replace(['-', '='], "_"));
     cmd!(shell, "gcc -g -O2 -pthread {flags...} tests/targets/{name}.c -o {program}").quiet().run()?;
     Ok(program)
 }

@@ -1,13 +1,12 @@
-//! Event declarations, and the fields that rules read from their parameters.
+//! Event declarations.
 
 use std::collections::HashMap;
 
 use smol_str::SmolStr;
 
-use super::types::{Scalar, TYPE_NAMES, Type};
-use super::{Check, Checker, Typed};
-use crate::model::Expression;
-use crate::syntax::ast::{self, ExpressionKind, Item, Pattern};
+use super::types::{Scalar, TYPE_NAMES};
+use super::{Check, Checker};
+use crate::syntax::ast::{self, Item, Pattern};
 use crate::{Diagnostic, EventId, EventType, Parameter, Span, ValueType};
 
 /// An argument's position must fit a key pattern's byte.
@@ -165,48 +164,6 @@ impl<'a> Checker<'a> {
             let spare = given.iter().copied().filter(|&given| !parameters().any(|known| known == given));
             self.diagnostics.push(error.suggest(&name.text, spare));
         }
-    }
-
-    /// The event's argument that `value` is, if it is one.
-    pub(super) fn argument_position(&self, value: &Expression) -> Option<usize> {
-        let keys = self.rule.trigger.as_ref()?.keys;
-        match *value {
-            Expression::Argument(position) => Some(position as usize),
-            Expression::Key(key) if keys.named.has(key) => Some(keys.arguments[key].into()),
-            _ => None,
-        }
-    }
-
-    /// Makes a field or an element of `base` one more argument of the current event.
-    pub(super) fn capture(
-        &mut self,
-        base: &Typed,
-        step: &str,
-        span: Span,
-        extend: impl FnOnce(Box<ast::Expression>) -> ExpressionKind,
-    ) -> Check<Typed> {
-        let Some(id) = self.current_event() else {
-            return Ok(self.typed(Expression::Argument(0), ValueType::Any));
-        };
-        let position = self.argument_position(&base.expression);
-        let Some(position) = position.filter(|_| self.model.events[id.index()].is_declared) else {
-            let message = "fields are read when an event happens, so only its arguments have any";
-            return self.fail(
-                Diagnostic::error(span, message).help("store the field itself in state, in an earlier rule"),
-            );
-        };
-        let parameters = &mut self.model.events[id.index()].parameters;
-        let name = SmolStr::new(format!("{}{step}", parameters[position].name));
-        let position = parameters.iter().position(|parameter| parameter.name == name).unwrap_or_else(|| {
-            let Parameter { name: base_name, field, .. } = parameters[position].clone();
-            let base = field.unwrap_or(ast::Expression { kind: ExpressionKind::Name(base_name), span });
-            let field = Some(ast::Expression { kind: extend(Box::new(base)), span });
-            parameters.push(Parameter { name, value_type: ValueType::Any, field });
-            self.events.parameter_types[id.index()].push(self.types.fresh(ValueType::Any));
-            parameters.len() - 1
-        });
-        let value_type = Type::Scalar(self.events.parameter_types[id.index()][position]);
-        Ok(Typed { expression: Expression::Argument(position as u32), value_type })
     }
 
     pub(super) fn declared_parameters(&self, id: EventId) -> Vec<SmolStr> {

@@ -23,7 +23,10 @@ impl Checker<'_> {
         })
     }
 
-    fn own_expression(&mut self, ast::Expression { kind, span }: &ast::Expression) -> Check<Typed> {
+    fn own_expression(
+        &mut self,
+        expression @ ast::Expression { kind, span }: &ast::Expression,
+    ) -> Check<Typed> {
         match kind {
             ExpressionKind::Literal(value) => {
                 Ok(self.typed(Expression::Constant(value.clone()), type_of(value)))
@@ -36,12 +39,8 @@ impl Checker<'_> {
             ExpressionKind::Prefix(prefix, operand) => self.prefix(*prefix, operand, *span),
             ExpressionKind::Infix(operator, operands) => self.infix(*operator, operands, *span),
             ExpressionKind::Conditional(operands) => self.conditional(operands, *span),
-            ExpressionKind::Field(base, field) => {
-                let base = self.expression(base)?;
-                self.capture(&base, &format!(".{}", field.text), *span, |base| {
-                    ExpressionKind::Field(base, field.clone())
-                })
-            }
+            ExpressionKind::Field(..) => self.field(expression),
+            ExpressionKind::Index(..) if self.is_field_path(expression) => self.field(expression),
             ExpressionKind::Index(base, keys) => self.index(base, keys, *span),
             ExpressionKind::Call(name, arguments) => self.call(name, arguments, *span),
             ExpressionKind::Tuple(items) => {

@@ -4,6 +4,7 @@ mod automata;
 mod calls;
 mod events;
 mod expressions;
+mod fields;
 mod places;
 mod routines;
 mod scopes;

@@ -1,7 +1,5 @@
 //! Maps, clocks, and what can be assigned to.
 
-use pltrace_evaluator::Value;
-
 use super::types::{Type, zero};
 use super::{Check, Checker, Typed};
 use crate::model::{Expression, Place, Root, VariableId};
@@ -16,14 +14,6 @@ impl Checker<'_> {
         span: Span,
     ) -> Check<Typed> {
         let checked = self.expression(base)?;
-        if let (Type::Scalar(_), [key]) = (checked.value_type, keys)
-            && let ExpressionKind::Literal(Value::Int(position)) = key.kind
-            && (self.argument_position(&checked.expression).is_some() || self.is_unknown_argument(&checked))
-        {
-            return self.capture(&checked, &format!("[{position}]"), span, |base| {
-                ExpressionKind::Index(base, keys.to_vec())
-            });
-        }
         if self.is_unknown_argument(&checked) {
             return Ok(checked);
         }

@@ -71,6 +71,8 @@ pub(crate) struct Start {
 }
 
 pub(crate) struct Target {
+    /// In a sliced scope, the selector has only the enclosing scopes' part of these.
+    pub keys: KeyPattern,
     pub selector: Selector,
     pub shape: u32,
 }

@@ -4,7 +4,7 @@ use super::generate::generate;
 use super::slicing::SlicePlan;
 use super::{CompiledRule, Lookup, Program, Route, Selector, Shape, Start, Target};
 use crate::EventId;
-use crate::model::{KeyPattern, KeySet, Model, Rule, ScopeKind, Trigger};
+use crate::model::{KeySet, Model, Rule, ScopeKind, Trigger};
 use crate::usage::Usage;
 
 impl Program {
@@ -18,7 +18,11 @@ impl Program {
             self.scopes[parent].children.push((id, lookup));
         }
         for trigger in starting_triggers(model, id) {
-            self.add_start(model, id, trigger);
+            self.add_start(
+                model,
+                id,
+                &Trigger { keys: trigger.keys.on(scope.all_keys()), ..trigger.clone() },
+            );
         }
         if matches!(scope.kind, ScopeKind::Sliced) {
             self.scopes[id].slicing = Some(SlicePlan::new(model, id, &self.scopes[id].layout));
@@ -68,21 +72,20 @@ impl Program {
 
     /// How to find the instances of the enclosing scope that agree with an event.
     fn parent_selector(&mut self, model: &Model, id: usize, trigger: &Trigger) -> Selector {
-        let named = trigger.keys.named.among(KeySet::first(model.scopes[id].outer_keys));
-        let lookup = self.shared_lookup(model.scopes[id].parent.unwrap_or(id), named);
-        Selector { keys: KeyPattern { named, ..trigger.keys }, lookup }
+        let keys = trigger.keys.on(KeySet::first(model.scopes[id].outer_keys));
+        Selector { keys, lookup: self.shared_lookup(model.scopes[id].parent.unwrap_or(id), keys.named) }
     }
 
     fn add_rule(&mut self, model: &Model, id: usize, rule: &Rule) {
         let trigger = &rule.trigger;
-        let known = self
-            .route(id, trigger.event)
-            .targets
-            .iter()
-            .position(|target| target.selector.keys == trigger.keys);
+        let known =
+            self.route(id, trigger.event).targets.iter().position(|target| target.keys == trigger.keys);
         let target = known.unwrap_or_else(|| {
-            let target =
-                Target { selector: self.selector(model, id, trigger), shape: self.shape(model, id, trigger) };
+            let target = Target {
+                keys: trigger.keys,
+                selector: self.selector(model, id, trigger),
+                shape: self.shape(model, id, trigger),
+            };
             let targets = &mut self.route(id, trigger.event).targets;
             targets.push(target);
             targets.len() - 1

@@ -24,6 +24,8 @@ pub(super) struct Parser {
 
 struct Layout {
     delimiter: u8,
+    /// Events without arguments show no delimiter.
+    awaits_delimiter: bool,
     header: Option<Header>,
 }
 
@@ -79,6 +81,9 @@ impl Parser {
                 batch.push(Input::Undeclared(batch.time));
                 continue;
             }
+            if layout.awaits_delimiter {
+                *layout = Layout::new(first_delimiter(lines.unread()), layout.header.take());
+            }
             if let Some(length) = split_plain(lines.unread(), layout.delimiter, &mut self.cells) {
                 let parsed = layout.row(
                     Row { text: lines.unread(), cells: &self.cells },
@@ -108,19 +113,16 @@ impl Parser {
         batch: &mut Batch,
     ) -> Result<bool, Malformed> {
         let Some(length) = memchr::memchr2(b'\n', b'\r', lines.unread()) else {
-            self.layout = lines.is_exhausted().then_some(Layout { delimiter: b',', header: None });
+            self.layout = lines.is_exhausted().then_some(Layout::new(None, None));
             return Ok(self.layout.is_some());
         };
         let line = &lines.unread()[..length];
-        let delimiter = line.iter().copied().find(|byte| DELIMITERS.contains(byte));
+        let delimiter = first_delimiter(line);
         Splitter::new(delimiter.unwrap_or(b','), &mut self.unquoted, &mut self.cells).add_line(line);
         let row = Row { text: &self.unquoted, cells: &self.cells };
         let first = row.cell(0).unwrap_or_default();
         if names.find(first).is_some() && (lines.number() > 0 || !is_header_of(names, row, &self.options)) {
-            // An event without arguments shows no delimiter, so the lines after it must.
-            let next_delimiter = || lines.unread().iter().copied().find(|byte| DELIMITERS.contains(byte));
-            self.layout =
-                Some(Layout { delimiter: delimiter.or_else(next_delimiter).unwrap_or(b','), header: None });
+            self.layout = Some(Layout::new(delimiter, None));
             return match &self.options.time_field {
                 Some(field) => Err(format!(
                     "there is no header row, so no column is called `{field}`; if the last cell is the time, use --timed"
@@ -136,8 +138,7 @@ impl Parser {
         }
         lines.next();
         if let Some(header) = header.transpose()? {
-            (self.layout, self.leading_rows) =
-                (Some(Layout { delimiter: delimiter.unwrap_or(b','), header: Some(header) }), 0);
+            (self.layout, self.leading_rows) = (Some(Layout::new(delimiter, Some(header))), 0);
         }
         Ok(true)
     }
@@ -153,6 +154,11 @@ fn is_header_of(names: &Names, row: Row, options: &TraceOptions) -> bool {
             .any(|name| name.as_bytes().eq_ignore_ascii_case(cell))
     };
     row.cells.len() > 1 && position_of(&options.event_field, row.all()).is_some() && row.all().all(is_label)
+}
+
+/// The first delimiter in the first line of `text`.
+fn first_delimiter(text: &[u8]) -> Option<u8> {
+    text.iter().copied().take_while(|byte| !b"\r\n".contains(byte)).find(|byte| DELIMITERS.contains(byte))
 }
 
 /// A comment, or the line by which a spreadsheet announces its delimiter.
@@ -188,6 +194,10 @@ impl Header {
 }
 
 impl Layout {
+    fn new(delimiter: Option<u8>, header: Option<Header>) -> Self {
+        Self { delimiter: delimiter.unwrap_or(b','), awaits_delimiter: delimiter.is_none(), header }
+    }
+
     #[inline(always)]
     fn row(
         &mut self,

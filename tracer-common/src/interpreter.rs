@@ -1,7 +1,7 @@
 //! The one interpreter of fetch plans. It is written for the eBPF verifier: no loops, no panics, and no
 //! arithmetic that eBPF lacks, such as signed division or 128-bit products.
 
-use crate::plan::{Code, Frame, IF_FAULTED, IF_NONZERO, IF_ZERO, Op};
+use crate::plan::{Code, END, Frame, IF_FAULTED, IF_NONZERO, IF_ZERO, Op};
 
 /// A value and whether it is faulted. An `Option` would leave a register unset, which the verifier refuses.
 pub type Word = (u64, bool);
@@ -10,12 +10,20 @@ pub const FAULTED: Word = (0, true);
 
 /// The thread that a plan runs on, and where its records go.
 pub trait Machine {
+    /// Whether any plan has this operation. The verifier then skips the code of those that none has.
+    fn uses(&self, code: Code) -> bool;
     /// Reads a little-endian number of up to eight bytes.
     fn load(&mut self, address: u64, bytes: u8) -> Word;
     /// The length of a C string, or `limit` if it is at least that long.
     fn measure(&mut self, address: u64, limit: u64) -> Word;
     fn thread(&mut self) -> u64;
-    fn emit(&mut self, frame: &Frame, record: u16, values: u8, strings: u8);
+    /// Sends a C string that is known to be short and resident. Returns false if it may not be.
+    fn send_short_string(&mut self, number: u8, address: u64, limit: u64) -> bool;
+    /// Returns false if it was lost.
+    fn send_string(&mut self, number: u8, address: Word, length: Word) -> bool;
+    fn emit(&mut self, frame: &Frame, kind: u16);
+    /// `word` gives each of the record's [`FEW_VALUES`](crate::record::FEW_VALUES).
+    fn emit_few(&mut self, kind: u16, word: impl Fn(usize) -> Word);
     fn keep(&mut self, frame: &Frame, function: u32, stack: u64, uses_trampoline: bool);
     /// Returns whether the call was found.
     fn recall(&mut self, frame: &mut Frame, function: u32, stack: u64) -> bool;
@@ -24,8 +32,13 @@ pub trait Machine {
 /// Runs one operation. Returns whether the plan goes on.
 #[inline(always)]
 pub fn step(op: &Op, frame: &mut Frame, machine: &mut impl Machine) -> bool {
-    let (left, left_is_faulted) = read(frame, op.left);
     frame.next = frame.next.wrapping_add(1);
+    if op.code == Code::EmitFew {
+        machine
+            .emit_few(op.operand as u16, |position| read(frame, (op.operand >> (16 + 8 * position)) as u8));
+        return op.target != END;
+    }
+    let (left, left_is_faulted) = read(frame, op.left);
     let (value, is_faulted) = match op.code {
         Code::Stop => return false,
         Code::Constant => (op.operand, false),
@@ -37,28 +50,37 @@ pub fn step(op: &Op, frame: &mut Frame, machine: &mut impl Machine) -> bool {
             }
             return true;
         }
-        Code::Emit => {
-            machine.emit(frame, op.operand as u16, op.left, op.right);
+        Code::SendShortString if machine.uses(Code::SendShortString) => {
+            if machine.send_short_string(op.to, left, op.operand) {
+                frame.next = op.target;
+            }
             return true;
         }
-        Code::Keep => {
+        Code::SendString if machine.uses(Code::SendString) => {
+            if !machine.send_string(op.to, (left, left_is_faulted), read(frame, op.right)) {
+                frame.next = op.target;
+            }
+            return true;
+        }
+        Code::Emit if machine.uses(Code::Emit) => {
+            machine.emit(frame, op.operand as u16);
+            return op.target != END;
+        }
+        Code::Keep if machine.uses(Code::Keep) => {
             machine.keep(frame, op.operand as u32, left, op.right == 1);
             return true;
         }
-        Code::Recall => {
+        Code::Recall if machine.uses(Code::Recall) => {
             if !machine.recall(frame, op.operand as u32, left) {
                 frame.next = op.target;
             }
             return true;
         }
         _ if left_is_faulted => FAULTED,
-        Code::ExtractUnsigned => (left.wrapping_shl(op.right.into()).wrapping_shr(op.operand as u32), false),
-        Code::ExtractSigned => {
-            ((left.wrapping_shl(op.right.into()) as i64).wrapping_shr(op.operand as u32) as u64, false)
-        }
+        Code::ExtractUnsigned | Code::ExtractSigned => (extract(op, left), false),
         Code::Load => machine.load(left.wrapping_add(op.operand), op.right),
         Code::Measure if left == 0 => (0, false),
-        Code::Measure => machine.measure(left, op.operand),
+        Code::Measure if machine.uses(Code::Measure) => machine.measure(left, op.operand),
         Code::RequireSigned => (left, (left as i64) < 0),
         code => match read(frame, op.right) {
             (right, false) => combine(code, left, right),
@@ -69,6 +91,17 @@ pub fn step(op: &Op, frame: &mut Frame, machine: &mut impl Machine) -> bool {
     *slot = if is_faulted { 0 } else { value };
     frame.faulted = frame.faulted & !(1 << op.to) | u64::from(is_faulted) << op.to;
     true
+}
+
+/// Applies [`Code::ExtractSigned`] or [`Code::ExtractUnsigned`].
+#[inline(always)]
+pub fn extract(op: &Op, word: u64) -> u64 {
+    let (raised, lowering) = (word.wrapping_shl(op.right.into()), op.operand as u32);
+    if op.code == Code::ExtractSigned {
+        (raised as i64).wrapping_shr(lowering) as u64
+    } else {
+        raised.wrapping_shr(lowering)
+    }
 }
 
 #[inline(always)]

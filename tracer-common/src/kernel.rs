@@ -9,6 +9,8 @@ pub struct Settings {
     pub ring_bytes: u64,
     /// The inode of pltrace's pid namespace, or zero if that is the host's.
     pub pid_namespace: u64,
+    /// A bit for each [`Code`](crate::plan::Code) that the plans use.
+    pub codes: u64,
     pub offsets: Offsets,
 }
 
@@ -31,6 +33,8 @@ pub struct Offsets {
 /// The entries of the `SWITCHES` map.
 pub const ENABLED: u32 = 0;
 pub const LOST: u32 = 1;
+/// The ring was nearly full when a probe last looked.
+pub const CROWDED: u32 = 2;
 
 /// All sites on one link differ in these low bits of their address, which loading a file does not change.
 /// So the link's cookie and these bits find a site's plan in any process.

@@ -9,8 +9,6 @@ pub const FIRST_VALUE: usize = REGISTERS;
 pub const MAX_VALUES: usize = 16;
 pub const FIRST_SCRATCH: usize = FIRST_VALUE + MAX_VALUES;
 
-/// A string takes two values, its address and its length. Strings come first in a record.
-pub const MAX_STRINGS: usize = 6;
 pub const MAX_STRING_BYTES: u64 = 16 << 10;
 
 /// How many of the values a call keeps for its return.
@@ -20,6 +18,9 @@ pub const FIRST_RECALLED: usize = R8 as usize;
 
 /// No site runs more operations than this.
 pub const MAX_STEPS: u32 = 4096;
+
+/// The `target` of a last [`Code::Emit`], which saves a step.
+pub const END: u32 = u32::MAX;
 
 /// The states of a slot that make [`Code::Jump`] jump.
 pub const IF_ZERO: u8 = 1;
@@ -46,8 +47,18 @@ pub enum Code {
     Thread,
     /// Goes to `target` if `left` is in one of the states that the number `right` has a bit for.
     Jump,
-    /// Sends record `operand`, which has the number `left` of values and `right` of strings.
+    /// Sends the `right` bytes at `left` ahead of the next record, as its string number `to`.
+    /// If that is lost, so is the record, and the plan goes to `target`.
+    SendString,
+    /// If the C string at `left` is short and resident, sends up to `operand` bytes of it and goes to `target`.
+    /// That saves measuring it first.
+    SendShortString,
+    /// Sends a record of the kind in the low two bytes of `operand`, with the values from [`FIRST_VALUE`] on.
+    /// The plan ends here if `target` is [`END`].
     Emit,
+    /// The same for a record of few words, straight from the slots that the next bytes of `operand` name.
+    /// Most plans are this one operation.
+    EmitFew,
     /// Keeps the first values for the return of function `operand`, whose frame is at `left`.
     /// The number `right` is one if that return goes through the kernel's trampoline.
     Keep,

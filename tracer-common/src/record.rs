@@ -1,4 +1,5 @@
-//! What goes through the ring: a header, the values, and then the bytes of the strings one after another.
+//! What goes through the ring: a header, and then an event's values. Its strings go ahead of it, each in a
+//! record of its own, which keeps the probe simple enough to be verified quickly.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -13,8 +14,8 @@ pub struct Header {
     pub pid: u32,
     /// The operand of the plan's `Emit`, or one of the kinds below.
     pub kind: u32,
-    /// A bit for each value that could not be read. A string's bit is that of its length.
-    pub faulted: u32,
+    /// For an event, a bit for each value that could not be read. For a string, its length or why it has none.
+    pub detail: u32,
 }
 
 /// The header's process was forked by a target, and is one too.
@@ -24,7 +25,15 @@ pub const EXECUTED: u32 = u32::MAX - 1;
 /// Its last thread exited.
 pub const EXITED: u32 = u32::MAX - 2;
 
+/// A string of the thread's next event. Its number among them is added to this.
+pub const STRING: u32 = 1 << 16;
+
+/// What a string has instead of a length.
+pub const NULL_STRING: u32 = u32::MAX;
+pub const UNREADABLE_STRING: u32 = u32::MAX - 1;
+pub const OVERLONG_STRING: u32 = u32::MAX - 2;
+
 pub const PATH_BYTES: usize = 512;
 
-/// A record has room for this many values, or else for all. Few are the common case, and fill one cache line.
+/// With the header, this many values fill one cache line.
 pub const FEW_VALUES: usize = 4;

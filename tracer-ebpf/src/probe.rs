@@ -13,15 +13,19 @@ use aya_ebpf::programs::ProbeContext;
 use pltrace_common::interpreter::{FAULTED, Machine, Word, step};
 use pltrace_common::kernel::{RETURN_COOKIE, SITE_BITS};
 use pltrace_common::plan::{
-    FIRST_RECALLED, FIRST_VALUE, Frame, KEPT_VALUES, MAX_STEPS, MAX_STRING_BYTES, MAX_STRINGS, MAX_VALUES, Op,
+    Code, FIRST_RECALLED, FIRST_VALUE, Frame, KEPT_VALUES, MAX_STEPS, MAX_STRING_BYTES, MAX_VALUES, Op,
 };
-use pltrace_common::record::FEW_VALUES;
+use pltrace_common::record::{FEW_VALUES, NULL_STRING, OVERLONG_STRING, STRING, UNREADABLE_STRING};
 use pltrace_common::x86_64::RIP;
 
-use crate::ring::{Priority, count_loss, is_enabled, send};
+use crate::ring::{Priority, Record, count_loss, is_enabled, send};
+use crate::setting;
 use crate::task::{Task, current_ids};
 
 const PAGE_BYTES: u64 = 4096;
+
+/// With its headers, a record for this much text fills two cache lines.
+const SHORT_STRING_BYTES: u64 = 88;
 
 /// The kernel's `MAX_URETPROBE_DEPTH`. It silently skips the returns of deeper calls.
 const MAX_DIVERTED_RETURNS: u32 = 64;
@@ -154,51 +158,71 @@ impl Machine for CurrentThread {
     }
 
     #[inline(always)]
-    fn emit(&mut self, frame: &Frame, record: u16, count: u8, strings: u8) {
-        let (values, faulted, ids) =
-            (&frame.slots[FIRST_VALUE..][..MAX_VALUES], (frame.faulted >> FIRST_VALUE) as u32, current_ids());
-        if strings == 0 && usize::from(count) <= FEW_VALUES {
-            return send(record.into(), ids, 8 * FEW_VALUES, Priority::Event, |body| {
+    fn uses(&self, code: Code) -> bool {
+        setting!(codes) >> code as u8 & 1 == 1
+    }
+
+    #[inline(always)]
+    fn emit_few(&mut self, kind: u16, word: impl Fn(usize) -> Word) {
+        send(kind.into(), current_ids(), 8 * FEW_VALUES, Priority::Event, |body| {
+            (0..FEW_VALUES).fold(0, |faulted, position| {
+                let (value, is_faulted) = word(position);
                 // SAFETY: the record has room for these values.
-                (0..FEW_VALUES).for_each(|position| unsafe {
-                    body.cast::<u64>().add(position).write(opaque(&values[position]))
-                });
-                faulted
-            });
-        }
-        let mut text_bytes = 0u64;
-        for string in 0..MAX_STRINGS.min(strings.into()) {
-            text_bytes += opaque(&values[2 * string + 1]).min(MAX_STRING_BYTES);
-        }
-        // The verifier bounds a copy's offset and its length apart, so a record needs twice the room.
-        let room: u64 = match text_bytes {
-            0..=64 => 64,
-            65..=512 => 512,
-            513..=4096 => 4096,
-            4097..=MAX_STRING_BYTES => MAX_STRING_BYTES,
-            _ => MAX_STRINGS as u64 * MAX_STRING_BYTES,
-        };
-        let room = opaque(&room);
-        send(record.into(), ids, 8 * MAX_VALUES + 2 * room as usize, Priority::Event, |body| {
+                unsafe { body.cast::<u64>().add(position).write(value) };
+                faulted | u32::from(is_faulted) << position
+            })
+        });
+    }
+
+    #[inline(always)]
+    fn emit(&mut self, frame: &Frame, kind: u16) {
+        send(kind.into(), current_ids(), 8 * MAX_VALUES, Priority::Event, |body| {
             // SAFETY: the record has room for all values.
             (0..MAX_VALUES).for_each(|position| unsafe {
-                body.cast::<u64>().add(position).write(opaque(&values[position]))
+                body.cast::<u64>().add(position).write(opaque(&frame.slots[FIRST_VALUE + position]))
             });
-            let (mut faulted, mut used) = (faulted, 0u64);
-            for string in 0..MAX_STRINGS.min(strings.into()) {
-                let (address, length, offset) =
-                    (opaque(&values[2 * string]), opaque(&values[2 * string + 1]), opaque(&used));
-                if length <= MAX_STRING_BYTES && length <= room && offset <= room {
-                    // SAFETY: the offset and the length are each at most half of the room for text.
-                    let copied = unsafe {
-                        copy_from_target(body.add(8 * MAX_VALUES + offset as usize), length, address)
-                    };
-                    faulted |= u32::from(!copied) << (2 * string + 1);
-                    used = offset + length;
-                }
-            }
-            faulted
+            (frame.faulted >> FIRST_VALUE) as u32
         });
+    }
+
+    #[inline(always)]
+    fn send_short_string(&mut self, number: u8, address: u64, limit: u64) -> bool {
+        let (ids, most) = (current_ids(), limit.min(SHORT_STRING_BYTES - 1));
+        let Some(mut record) = Record::reserve(SHORT_STRING_BYTES as usize, Priority::Event) else {
+            return false;
+        };
+        // SAFETY: the record has that much room, and the helper checks the source.
+        let with_nul =
+            unsafe { bpf_probe_read_user_str(record.body().cast(), most as u32 + 1, address as *const _) };
+        let is_whole = with_nul > 0 && (with_nul as u64 <= most || most == limit);
+        if is_whole {
+            record.submit(STRING + u32::from(number), ids, with_nul as u32 - 1)
+        } else {
+            record.discard()
+        }
+        is_whole
+    }
+
+    #[inline(always)]
+    fn send_string(
+        &mut self,
+        number: u8,
+        (address, address_is_faulted): Word,
+        (length, length_is_faulted): Word,
+    ) -> bool {
+        let room = opaque(
+            &[SHORT_STRING_BYTES, 1024].into_iter().find(|&room| length <= room).unwrap_or(MAX_STRING_BYTES),
+        );
+        send(STRING + u32::from(number), current_ids(), room as usize, Priority::Event, |body| {
+            match opaque(&length) {
+                _ if address == 0 && !address_is_faulted => NULL_STRING,
+                _ if address_is_faulted || length_is_faulted => UNREADABLE_STRING,
+                length if length > room => OVERLONG_STRING,
+                // SAFETY: the record has that much room.
+                length if unsafe { copy_from_target(body, length, address) } => length as u32,
+                _ => UNREADABLE_STRING,
+            }
+        })
     }
 
     #[inline(always)]

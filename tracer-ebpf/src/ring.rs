@@ -2,12 +2,13 @@
 
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
-use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
+use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP, BPF_RINGBUF_HDR_SZ};
 use aya_ebpf::helpers::bpf_ktime_get_ns;
 use aya_ebpf::macros::map;
+use aya_ebpf::maps::ring_buf::RingBufBytes;
 use aya_ebpf::maps::{Array, RingBuf};
-use pltrace_common::kernel::{ENABLED, LOST};
-use pltrace_common::record::Header;
+use pltrace_common::kernel::{CROWDED, ENABLED, LOST};
+use pltrace_common::record::{Header, STRING};
 
 use crate::setting;
 
@@ -15,7 +16,7 @@ use crate::setting;
 static RING: RingBuf = RingBuf::with_byte_size(4096, 0);
 
 #[map]
-static SWITCHES: Array<u64> = Array::with_max_entries(2, 0);
+static SWITCHES: Array<u64> = Array::with_max_entries(3, 0);
 
 #[inline(always)]
 fn switch(which: u32) -> u64 {
@@ -36,34 +37,91 @@ pub fn count_loss() {
     }
 }
 
+/// The reader is woken each time that this share of the ring has been written.
+const STRIDES: u64 = 16;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Priority {
-    /// Leaves the last sixteenth of the ring free.
+    /// Leaves some of the ring free.
     Event,
     /// Without these records, the processes of later events could be mistaken for each other.
     Process,
 }
 
-/// Sends a record. `fill` writes the `bytes` after the header and returns the header's `faulted`.
-/// The verifier must know `bytes` on each path that gets here.
+/// Asking the ring is slow, so this is done once in each stride, and after that only while it says yes.
 #[inline(always)]
-pub fn send(kind: u32, ids: u64, bytes: usize, priority: Priority, fill: impl FnOnce(*mut u8) -> u32) {
-    let (size, capacity) = (size_of::<Header>() + bytes, setting!(ring_bytes));
-    let used = RING.query(BPF_RB_AVAIL_DATA.into());
-    if priority == Priority::Event && used > capacity - capacity / 16 {
-        return count_loss();
+fn is_crowded() -> bool {
+    let is_crowded = RING.query(BPF_RB_AVAIL_DATA.into()) > setting!(ring_bytes) / STRIDES * (STRIDES - 2);
+    if let Some(crowded) = SWITCHES.get_ptr_mut(CROWDED) {
+        // SAFETY: the pointer is to a value in the map.
+        unsafe { crowded.write_volatile(is_crowded.into()) };
     }
-    let Some(mut record) = RING.reserve_bytes(size, 0) else { return count_loss() };
-    let header = record.as_mut_ptr().cast::<Header>();
-    // SAFETY: the record is aligned, and starts with room for a header.
-    unsafe {
-        (*header).nanos = bpf_ktime_get_ns();
-        (*header).lost = switch(LOST);
-        ((*header).pid, (*header).tid, (*header).kind) = ((ids >> 32) as u32, ids as u32, kind);
-        (*header).faulted = fill(header.add(1).cast());
+    is_crowded
+}
+
+/// A place in the ring. The verifier must know its size on each path that reserves one.
+pub struct Record(RingBufBytes<'static>);
+
+impl Record {
+    /// `bytes` are those after the header.
+    #[inline(always)]
+    pub fn reserve(bytes: usize, priority: Priority) -> Option<Self> {
+        if priority == Priority::Event && switch(CROWDED) != 0 && is_crowded() {
+            return None;
+        }
+        RING.reserve_bytes(size_of::<Header>() + bytes, 0).map(Self)
     }
-    // A wake-up costs the target more than the rest of the probe, so only the record that crosses a mark
-    // pays for one. Otherwise the reader's timer finds the records.
-    let crosses_mark = (capacity / 16).wrapping_sub(used) <= size as u64 + 8;
-    record.submit(if crosses_mark { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into());
+
+    #[inline(always)]
+    pub fn body(&mut self) -> *mut u8 {
+        self.0.as_mut_ptr().wrapping_add(size_of::<Header>())
+    }
+
+    #[inline(always)]
+    pub fn discard(self) {
+        self.0.discard(BPF_RB_NO_WAKEUP.into());
+    }
+
+    #[inline(always)]
+    pub fn submit(mut self, kind: u32, ids: u64, detail: u32) {
+        let header = self.0.as_mut_ptr().cast::<Header>();
+        // SAFETY: the record is aligned, and starts with room for a header.
+        let address = unsafe {
+            // The verifier allows no arithmetic on a pointer, but takes one that is read back as a number.
+            let stamp = &raw mut (*header).nanos;
+            stamp.write_volatile(header as u64);
+            let address = stamp.read_volatile();
+            // A string has the time of its event.
+            *stamp = if kind >> 16 == STRING >> 16 { 0 } else { bpf_ktime_get_ns() };
+            (*header).lost = switch(LOST);
+            ((*header).pid, (*header).tid, (*header).kind, (*header).detail) =
+                ((ids >> 32) as u32, ids as u32, kind, detail);
+            address
+        };
+        // A wake-up costs the target more than the rest of the probe. Between strides, the reader's timer serves.
+        let stride = setting!(ring_bytes) / STRIDES;
+        if (address & (stride - 1)) + self.0.len() as u64 + u64::from(BPF_RINGBUF_HDR_SZ) < stride {
+            return self.0.submit(BPF_RB_NO_WAKEUP.into());
+        }
+        self.0.submit(BPF_RB_FORCE_WAKEUP.into());
+        is_crowded();
+    }
+}
+
+/// Sends a record, or counts its loss and returns false. `fill` writes its body and returns its detail.
+#[inline(always)]
+pub fn send(
+    kind: u32,
+    ids: u64,
+    bytes: usize,
+    priority: Priority,
+    fill: impl FnOnce(*mut u8) -> u32,
+) -> bool {
+    let Some(mut record) = Record::reserve(bytes, priority) else {
+        count_loss();
+        return false;
+    };
+    let detail = fill(record.body());
+    record.submit(kind, ids, detail);
+    true
 }

@@ -31,8 +31,7 @@ pub trait Source {
     fn wake_descriptor(&self) -> BorrowedFd<'_>;
 
     /// Moves its events into `lane`, and raises the lane's watermark as far as it can.
-    /// Returns whether it should be drained again at once.
-    fn drain(&mut self, lane: &mut Lane) -> Result<bool>;
+    fn drain(&mut self, lane: &mut Lane) -> Result<()>;
 
     /// Whether a process that it watches was alive at the last drain.
     fn has_targets(&self) -> bool;

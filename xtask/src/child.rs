@@ -13,8 +13,7 @@ pub struct Child {
 }
 
 impl Child {
-    pub fn start(command: impl Into<Command>) -> Result<Self> {
-        let mut command = command.into();
+    pub fn start(command: &mut Command) -> Result<Self> {
         let mut process = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

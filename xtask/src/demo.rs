@@ -19,7 +19,7 @@ pub fn run(shell: &Shell) -> Result<()> {
 }
 
 pub fn catch_the_mailer(shell: &Shell, pltrace: &Path, mailer: &Path, spec: &Path) -> Result<()> {
-    let mailer = Child::start(Command::new(mailer))?;
+    let mailer = Child::start(&mut Command::new(mailer))?;
     let attach = tools::as_root(shell, pltrace)?.args(["attach", "--pid", &mailer.pid(), "--spec"]).arg(spec);
     let attach = attach.args(["--stop-on-violation", "--duration", "1m"]);
     eprintln!(

@@ -103,7 +103,8 @@ impl<'a> LiveRun<'a> {
         let on_edge = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0);
         self.sources.iter().try_for_each(|source| waiter.add(source.wake_descriptor(), on_edge))?;
         loop {
-            let (has_more, now) = (self.drain()?, clock::now());
+            self.drain()?;
+            let now = clock::now();
             self.merger.release(now, |released| self.sink.take(released));
             if !self.sink.session.flush() {
                 return Ok(Ending::Detached);
@@ -116,18 +117,15 @@ impl<'a> LiveRun<'a> {
                 return Ok(Ending::Detached);
             }
             self.status.iter_mut().for_each(|status| status.update(&self.sink.session.monitor));
-            match waiter.wait(&mut [EpollEvent::empty(); 4], if has_more { 0 } else { DRAIN_MILLISECONDS }) {
+            match waiter.wait(&mut [EpollEvent::empty(); 4], DRAIN_MILLISECONDS) {
                 Err(Errno::EINTR) => {}
                 woken => _ = woken?,
             }
         }
     }
 
-    fn drain(&mut self) -> Result<bool> {
-        self.sources
-            .iter_mut()
-            .zip(&mut self.merger.lanes)
-            .try_fold(false, |has_more, (source, lane)| Ok(source.drain(lane)? || has_more))
+    fn drain(&mut self) -> Result<()> {
+        self.sources.iter_mut().zip(&mut self.merger.lanes).try_for_each(|(source, lane)| source.drain(lane))
     }
 }
 

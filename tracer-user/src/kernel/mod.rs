@@ -124,8 +124,7 @@ impl Probes {
     }
 
     /// Passes on the finished records, and returns the latest watermark that they make good.
-    /// Also returns whether the ring has refilled past its mark, in which case no wake-up will come.
-    pub fn drain(&mut self, take: impl FnMut(&[u8])) -> Result<(Option<Watermark>, bool)> {
+    pub fn drain(&mut self, take: impl FnMut(&[u8])) -> Result<Option<Watermark>> {
         self.diagnostics.flush();
         // A writer reserves before it stamps, so whatever is stamped before this time is before this position.
         let has_targets = self.members.keys().next().is_some();
@@ -135,10 +134,7 @@ impl Probes {
         self.ring.read(end, take);
         let reached =
             std::iter::from_fn(|| self.pending.pop_front_if(|(end, _)| *end <= self.ring.position()));
-        Ok((
-            reached.last().map(|(_, watermark)| watermark),
-            self.ring.position() == end && self.ring.is_past_mark(),
-        ))
+        Ok(reached.last().map(|(_, watermark)| watermark))
     }
 
     pub fn detach(&mut self) {
@@ -153,8 +149,9 @@ fn take_map(programs: &mut Ebpf, name: &str) -> Result<Map> {
 fn load(plan: &Plan, groups: &[Vec<&Site>], ring_bytes: u32) -> Result<Ebpf> {
     let namespace = std::fs::metadata("/proc/self/ns/pid")?.ino();
     let pid_namespace = if namespace == HOST_PID_NAMESPACE { 0 } else { namespace };
+    let codes = plan.ops.iter().fold(0, |codes, op| codes | 1 << op.code as u8);
     let settings =
-        Shared(Settings { ring_bytes: ring_bytes.into(), pid_namespace, offsets: btf::offsets()? });
+        Shared(Settings { ring_bytes: ring_bytes.into(), pid_namespace, codes, offsets: btf::offsets()? });
     let awaits_returns = plan.ops.iter().any(|op| op.code == Code::Keep);
     let mut programs = EbpfLoader::new()
         .btf(None)

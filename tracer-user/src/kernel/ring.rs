@@ -44,11 +44,6 @@ impl Ring {
         self.position
     }
 
-    /// Whether it holds as much as makes a probe wake the reader.
-    pub fn is_past_mark(&self) -> bool {
-        self.reserved() - self.position >= self.bytes / 16
-    }
-
     /// Passes on the records before `end`, up to the first that is still being written.
     pub fn read(&mut self, end: u64, mut take: impl FnMut(&[u8])) {
         let mut released = self.position;

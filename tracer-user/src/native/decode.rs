@@ -1,11 +1,14 @@
 //! Turns the kernel's records into events.
 
-use std::collections::{HashMap, HashSet};
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 
-use pltrace_common::plan::{MAX_STRING_BYTES, MAX_VALUES};
-use pltrace_common::record::{EXECUTED, EXITED, FORKED, Header};
+use foldhash::{HashMap, HashSet};
+use pltrace_common::interpreter::extract;
+use pltrace_common::plan::Op;
+use pltrace_common::record::{
+    EXECUTED, EXITED, FORKED, Header, NULL_STRING, OVERLONG_STRING, STRING, UNREADABLE_STRING,
+};
 use pltrace_monitor::{EventId, Object, Process, Stamp, Unreadable, Value, text_from_bytes};
 use smallvec::{SmallVec, smallvec};
 
@@ -14,25 +17,25 @@ use super::programs::Programs;
 use crate::clock;
 use crate::order::{Content, Item};
 
-/// What a record holds. Its strings come first; a word's position is counted from after them.
+/// What a record holds.
 pub enum Layout {
     Event {
         id: EventId,
         name: String,
         parts: Vec<Part>,
-        texts: usize,
         /// If it has strings from the entry: the call's number, and the word with its frame.
         call: Option<(u32, usize)>,
         /// The word that `when` gave.
         filter: Option<usize>,
     },
-    /// The string arguments of a call whose return is awaited, then its frame.
-    EntryTexts { call: u32, count: usize },
+    /// The frame of a call whose return is awaited, and which has string arguments.
+    EntryTexts { call: u32 },
 }
 
 pub enum Part {
     Constant(Value),
-    Word(usize, Reading),
+    /// With the extraction that narrows it.
+    Word(usize, Op, Reading),
     Text(usize),
     EntryText(usize),
 }
@@ -43,30 +46,22 @@ pub struct Decoder {
     /// By pid, for those that have stood for more than one address space, or may do so.
     epochs: HashMap<u32, u16>,
     exited: HashSet<u32>,
+    /// By thread, the strings of its next record.
+    texts: HashMap<u32, Texts>,
     /// By pid, call and frame.
-    entry_texts: HashMap<(u32, u32, u64), SmallVec<[Value; 2]>>,
+    entry_texts: HashMap<(u32, u32, u64), Texts>,
     lost: u64,
 }
 
-struct Record<'a> {
-    header: Header,
-    body: &'a [u8],
-    texts: usize,
-}
+type Texts = SmallVec<[Value; 2]>;
 
 impl Decoder {
     pub fn new(layouts: Vec<Layout>, programs: Programs) -> Self {
-        Self {
-            layouts,
-            programs,
-            epochs: HashMap::new(),
-            exited: HashSet::new(),
-            entry_texts: HashMap::new(),
-            lost: 0,
-        }
+        let (epochs, exited, texts, entry_texts) = Default::default();
+        Self { layouts, programs, epochs, exited, texts, entry_texts, lost: 0 }
     }
 
-    pub fn decode(&mut self, bytes: &[u8]) -> Item {
+    pub fn decode(&mut self, bytes: &[u8]) -> Option<Item> {
         let (header, body) = bytes.split_at(size_of::<Header>());
         let header: Header = bytemuck::pod_read_unaligned(header);
         // A lost record could have replaced any of these.
@@ -76,11 +71,18 @@ impl Decoder {
         }
         let content = match header.kind {
             FORKED | EXECUTED | EXITED => self.change_of_process(header, body),
+            STRING.. => {
+                // Any strings from this number on were those of an event that was lost.
+                let texts = self.texts.entry(header.tid).or_default();
+                texts.truncate((header.kind - STRING) as usize);
+                texts.push(text(header.detail, body));
+                return None;
+            }
             _ => self.event(header, body),
         };
         let stamp =
             Stamp { time: clock::from_host_monotonic(header.nanos), pid: header.pid, tid: header.tid };
-        Item { stamp, lost: header.lost, content }
+        Some(Item { stamp, lost: header.lost, content })
     }
 
     fn change_of_process(&mut self, Header { kind, pid, .. }: Header, body: &[u8]) -> Content {
@@ -100,39 +102,39 @@ impl Decoder {
         self.programs.blind_spot(pid, path.as_ref()).map_or(Content::Nothing, Content::Blind)
     }
 
-    fn event(&mut self, header: Header, body: &[u8]) -> Content {
-        match self.layouts[header.kind as usize] {
-            Layout::EntryTexts { call, count } => {
-                let record = Record { header, body, texts: count };
-                let texts = (0..count).map(|position| record.text(position)).collect();
-                self.entry_texts.insert((header.pid, call, record.word(0).unwrap_or_default()), texts);
+    fn event(&mut self, Header { pid, tid, kind, detail, .. }: Header, body: &[u8]) -> Content {
+        let word = |position: usize| {
+            (detail >> position & 1 == 0).then(|| u64::from_le_bytes(body.as_chunks().0[position]))
+        };
+        let texts = if self.texts.is_empty() { None } else { self.texts.remove(&tid) };
+        match self.layouts[kind as usize] {
+            Layout::EntryTexts { call } => {
+                self.entry_texts.insert((pid, call, word(0).unwrap_or_default()), texts.unwrap_or_default());
                 Content::Nothing
             }
-            Layout::Event { id, ref name, ref parts, texts, call, filter } => {
-                let record = Record { header, body, texts };
-                if filter.is_some_and(|filter| record.word(filter).is_none()) {
-                    return Content::Blind(format!(
-                        "the `when` of `{name}` could not be decided: {}",
-                        Unreadable::Memory
-                    ));
-                }
-                let from_entry = call.and_then(|(call, frame)| {
-                    self.entry_texts.remove(&(header.pid, call, record.word(frame)?))
-                });
-                let process = || Process {
-                    pid: header.pid,
-                    host: 0,
-                    epoch: self.epochs.get(&header.pid).copied().unwrap_or_default(),
+            Layout::Event { ref name, filter: Some(filter), .. } if word(filter).is_none() => {
+                Content::Blind(format!("the `when` of `{name}` could not be decided: {}", Unreadable::Memory))
+            }
+            Layout::Event { id, ref parts, call, .. } => {
+                let from_entry =
+                    call.and_then(|(call, frame)| self.entry_texts.remove(&(pid, call, word(frame)?)));
+                let process =
+                    || Process { pid, host: 0, epoch: self.epochs.get(&pid).copied().unwrap_or_default() };
+                let text = |texts: &Option<Texts>, number: usize| {
+                    texts
+                        .as_ref()
+                        .and_then(|texts| texts.get(number))
+                        .cloned()
+                        .unwrap_or(Value::Unreadable(Unreadable::Lost))
                 };
                 let value = |part: &Part| match *part {
                     Part::Constant(ref value) => value.clone(),
-                    Part::Word(position, reading) => record
-                        .word(position)
-                        .map_or(Value::Unreadable(Unreadable::Memory), |word| read(word, reading, process)),
-                    Part::Text(position) => record.text(position),
-                    Part::EntryText(position) => from_entry
-                        .as_ref()
-                        .map_or(Value::Unreadable(Unreadable::Lost), |texts| texts[position].clone()),
+                    Part::Word(position, ref narrowing, reading) => word(position)
+                        .map_or(Value::Unreadable(Unreadable::Memory), |word| {
+                            read(extract(narrowing, word), reading, process)
+                        }),
+                    Part::Text(number) => text(&texts, number),
+                    Part::EntryText(number) => text(&from_entry, number),
                 };
                 Content::Event(id, parts.iter().map(value).collect())
             }
@@ -153,32 +155,11 @@ fn read(word: u64, reading: Reading, process: impl Fn() -> Process) -> Value {
     }
 }
 
-impl Record<'_> {
-    fn raw(&self, position: usize) -> u64 {
-        u64::from_le_bytes(self.body.as_chunks().0[position])
-    }
-
-    fn value(&self, position: usize) -> Option<u64> {
-        (self.header.faulted >> position & 1 == 0).then(|| self.raw(position))
-    }
-
-    fn word(&self, position: usize) -> Option<u64> {
-        self.value(2 * self.texts + position)
-    }
-
-    fn text(&self, position: usize) -> Value {
-        match (self.value(2 * position), self.value(2 * position + 1)) {
-            (Some(0), _) => Value::Null,
-            (Some(_), Some(length @ ..=MAX_STRING_BYTES)) => {
-                let earlier = (0..position)
-                    .map(|earlier| self.raw(2 * earlier + 1))
-                    .filter(|&length| length <= MAX_STRING_BYTES);
-                Value::Text(text_from_bytes(
-                    &self.body[8 * MAX_VALUES + earlier.sum::<u64>() as usize..][..length as usize],
-                ))
-            }
-            (Some(_), Some(_)) => Value::Unreadable(Unreadable::TooLong),
-            _ => Value::Unreadable(Unreadable::Memory),
-        }
+fn text(length: u32, body: &[u8]) -> Value {
+    match length {
+        NULL_STRING => Value::Null,
+        UNREADABLE_STRING => Value::Unreadable(Unreadable::Memory),
+        OVERLONG_STRING => Value::Unreadable(Unreadable::TooLong),
+        _ => Value::Text(text_from_bytes(&body[..length as usize])),
     }
 }

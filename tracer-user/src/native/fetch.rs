@@ -63,6 +63,16 @@ impl Fetch {
         self.with(Code::Equal, Self::Constant(0))
     }
 
+    /// Splits off a final narrowing, which pltrace can do on its own time instead of the target's.
+    pub fn without_last_extraction(&self) -> (&Self, Op) {
+        match *self {
+            Self::Unary(code @ (Code::ExtractSigned | Code::ExtractUnsigned), ref word, right, operand) => {
+                (word, Op { code, right, operand, ..Op::default() })
+            }
+            _ => (self, Op { code: Code::ExtractUnsigned, ..Op::default() }),
+        }
+    }
+
     /// Whether it is the same in every call.
     pub fn is_fixed(&self) -> bool {
         matches!(self, Self::Constant(_) | Self::Linked(_))

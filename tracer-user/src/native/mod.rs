@@ -79,13 +79,15 @@ impl Source for Attached {
         self.probes.wake_descriptor()
     }
 
-    fn drain(&mut self, lane: &mut Lane) -> Result<bool> {
-        let (watermark, has_more) = self.probes.drain(|record| lane.push(self.decoder.decode(record)))?;
+    fn drain(&mut self, lane: &mut Lane) -> Result<()> {
+        let watermark = self
+            .probes
+            .drain(|record| self.decoder.decode(record).into_iter().for_each(|item| lane.push(item)))?;
         if let Some(watermark) = watermark {
             lane.advance(watermark.time, watermark.lost);
             self.has_targets = watermark.has_targets;
         }
-        Ok(has_more)
+        Ok(())
     }
 
     fn has_targets(&self) -> bool {

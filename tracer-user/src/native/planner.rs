@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 
-use pltrace_common::plan::{KEPT_VALUES, MAX_STEPS, MAX_STRINGS, MAX_VALUES, Op};
+use pltrace_common::plan::{Code, END, KEPT_VALUES, MAX_STEPS, MAX_VALUES, Op};
 use pltrace_monitor::ast::FunctionPattern;
 use pltrace_monitor::{Diagnostic, EventType};
 
@@ -220,9 +220,14 @@ impl Planner {
                 self.plan.ops.len() - first_op < MAX_STEPS as usize && self.layouts.len() <= u16::MAX.into()
             });
             written.ok_or_else(|| {
-                let limits = format!("an event takes at most {MAX_VALUES} values, of which {MAX_STRINGS} may be strings and count twice");
-                request.error("has too much to compute in the kernel").help(format!("{limits}; simplify `where` and `when`"))
+                let help = format!(
+                    "an event takes at most {MAX_VALUES} values besides strings; simplify `where` and `when`"
+                );
+                request.error("has too much to compute in the kernel").help(help)
             })?;
+        }
+        if let Some(last @ Op { code: Code::Emit | Code::EmitFew, .. }) = self.plan.ops.last_mut() {
+            last.target = END;
         }
         self.plan.ops.push(Op::default());
         self.plan.sites.push(Site {

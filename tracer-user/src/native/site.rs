@@ -1,6 +1,7 @@
 //! Writes the operations that one site runs, and the layouts of the records that they send.
 
-use pltrace_common::plan::{Code, FIRST_SCRATCH, FIRST_VALUE, IF_NONZERO, IF_ZERO, MAX_STRINGS, MAX_VALUES};
+use pltrace_common::plan::{Code, FIRST_SCRATCH, FIRST_VALUE, IF_NONZERO, IF_ZERO, MAX_VALUES};
+use pltrace_common::record::FEW_VALUES;
 use pltrace_common::x86_64::RSP;
 
 use super::capture::{Captured, Text};
@@ -38,12 +39,7 @@ impl SiteWriter<'_> {
             Task::Keep(call) => {
                 let texts: Vec<_> = call.request.entry_texts().collect();
                 if !texts.is_empty() {
-                    self.emit(
-                        Layout::EntryTexts { call: call.number, count: texts.len() },
-                        &texts,
-                        &[&FRAME],
-                        None,
-                    )?;
+                    self.emit(Layout::EntryTexts { call: call.number }, &texts, &[&FRAME], None)?;
                 }
                 (FIRST_VALUE..)
                     .zip(&call.kept)
@@ -75,7 +71,10 @@ impl SiteWriter<'_> {
         for captured in &request.capture.parameters {
             parts.push(match captured {
                 Captured::Constant(value) => Part::Constant(value.clone()),
-                Captured::Word(word, reading) => Part::Word(position_in(&mut words, word), *reading),
+                Captured::Word(word, reading) => {
+                    let (word, narrowing) = word.without_last_extraction();
+                    Part::Word(position_in(&mut words, word), narrowing, *reading)
+                }
                 Captured::Text(text) => Part::Text(position_in(&mut texts, text)),
                 Captured::EntryText(_) => {
                     entry_texts += 1;
@@ -89,11 +88,26 @@ impl SiteWriter<'_> {
             id: request.event.id,
             name: request.event.name.to_string(),
             parts,
-            texts: texts.len(),
             call,
             filter: filter.map(|_| words.len()),
         };
         self.emit(layout, &texts, &words, filter)
+    }
+
+    /// Returns the operation, which must be told where to go if the string is lost.
+    fn send(&mut self, number: usize, Text { address, length }: &Text) -> Result<usize, TooComplex> {
+        let address_slot = self.assembler.operand(address, FIRST_SCRATCH, FIRST_SCRATCH + 1)?;
+        let (length_slot, shortcut) = match *length {
+            Fetch::Unary(Code::Measure, _, _, limit) => {
+                let shortcut = self.assembler.push(Code::SendShortString, number, address_slot, 0, limit);
+                self.assembler.push(Code::Measure, FIRST_SCRATCH + 1, address_slot, 0, limit);
+                (FIRST_SCRATCH + 1, Some(shortcut))
+            }
+            _ => (self.assembler.operand(length, FIRST_SCRATCH + 1, FIRST_SCRATCH + 2)?, None),
+        };
+        let send = self.assembler.push(Code::SendString, number, address_slot, length_slot, 0);
+        shortcut.into_iter().for_each(|shortcut| self.assembler.land(shortcut));
+        Ok(send)
     }
 
     /// The filter's value goes last in the record, so that the reader can tell if it could not be computed.
@@ -104,38 +118,30 @@ impl SiteWriter<'_> {
         words: &[&Fetch],
         filter: Option<&Fetch>,
     ) -> Result<(), TooComplex> {
-        let values: Vec<_> = texts
-            .iter()
-            .flat_map(|text| [&text.address, &text.length])
-            .chain(words.iter().copied())
-            .collect();
-        let count = values.len() + usize::from(filter.is_some());
-        if count > MAX_VALUES || texts.len() > MAX_STRINGS {
+        let (count, filter_slot) = (words.len() + usize::from(filter.is_some()), FIRST_VALUE + words.len());
+        if count > MAX_VALUES {
             return Err(TooComplex);
         }
-        let filter_slot = FIRST_VALUE + values.len();
-        let skip = filter
-            .map(|filter| {
-                self.assembler
-                    .compute(filter, filter_slot)
-                    .map(|()| self.assembler.jump(filter_slot, IF_ZERO))
-            })
-            .transpose()?;
-        for (position, value) in values.iter().enumerate() {
-            let slot = FIRST_VALUE + position;
-            match value {
-                // The string's address has just been computed.
-                Fetch::Unary(Code::Measure, address, _, limit)
-                    if position % 2 == 1 && **address == *values[position - 1] =>
-                {
-                    self.assembler.push(Code::Measure, slot, slot - 1, 0, *limit);
-                }
-                _ => self.assembler.compute(value, slot)?,
-            }
+        let mut skips = Vec::new();
+        if let Some(filter) = filter {
+            self.assembler.compute(filter, filter_slot)?;
+            skips.push(self.assembler.jump(filter_slot, IF_ZERO));
         }
-        self.assembler.push(Code::Emit, 0, count, texts.len(), self.layouts.len() as u64);
+        for (number, text) in texts.iter().enumerate() {
+            skips.push(self.send(number, text)?);
+        }
+        let (kind, mut placed) = (self.layouts.len() as u64, (FIRST_VALUE..).zip(words));
+        if count <= FEW_VALUES {
+            let slots = placed.map(|(slot, word)| self.assembler.operand(word, slot, FIRST_SCRATCH));
+            let slots = slots.chain(filter.map(|_| Ok(filter_slot))).collect::<Result<Vec<_>, _>>()?;
+            let sources = slots.into_iter().rfold(0, |sources, slot| sources << 8 | slot as u64);
+            self.assembler.push(Code::EmitFew, 0, 0, 0, sources << 16 | kind);
+        } else {
+            placed.try_for_each(|(slot, word)| self.assembler.compute(word, slot))?;
+            self.assembler.push(Code::Emit, 0, 0, 0, kind);
+        }
         self.layouts.push(layout);
-        skip.into_iter().for_each(|skip| self.assembler.land(skip));
+        skips.into_iter().for_each(|skip| self.assembler.land(skip));
         Ok(())
     }
 }

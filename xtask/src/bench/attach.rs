@@ -15,10 +15,10 @@ const IDLE: Duration = Duration::from_secs(3);
 pub fn run(shell: &Shell, pltrace: &Path) -> Result<()> {
     let (folder, scratch) = (tools::redis(shell)?, shell.create_temp_dir()?);
     let scratch = scratch.path();
-    let mut redis = Child::start(cmd!(
-        shell,
-        "{folder}/redis-server --port 0 --unixsocket {scratch}/socket --dir {scratch}"
-    ))?;
+    let mut redis = Child::start(
+        &mut cmd!(shell, "{folder}/redis-server --port 0 --unixsocket {scratch}/socket --dir {scratch}")
+            .into(),
+    )?;
     while !redis.line()?.contains("Ready to accept") {}
     let measure = |(): &()| {
         let start = Instant::now();

@@ -61,7 +61,8 @@ fn medians<C, const N: usize>(
 
 /// Starts pltrace, and waits until its probes are live.
 fn attach(shell: &Shell, pltrace: &Path, pid: &str, spec: &Path) -> Result<Child> {
-    let mut monitor = Child::start(cmd!(shell, "{pltrace} attach --format json --pid {pid} --spec {spec}"))?;
+    let mut monitor =
+        Child::start(&mut cmd!(shell, "{pltrace} attach --format json --pid {pid} --spec {spec}").into())?;
     ensure!(monitor.line()?.contains("ready"), "pltrace did not attach");
     Ok(monitor)
 }

@@ -1,6 +1,7 @@
 //! What one event costs the program that raises it.
 
 use std::path::Path;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
@@ -66,7 +67,7 @@ pub fn run(shell: &Shell, pltrace: &Path) -> Result<()> {
 }
 
 fn cost(shell: &Shell, pltrace: &Path, program: &Path, threads: u64, observer: &Observer) -> Result<f64> {
-    let mut target = Child::start(cmd!(shell, "{program}"))?;
+    let mut target = Child::start(&mut cmd!(shell, "{program}").into())?;
     target.line()?;
     let (pid, request, scratch) = (target.pid(), format!("{threads} {CALLS}"), shell.create_temp_dir()?);
     match observer {
@@ -88,7 +89,10 @@ fn cost(shell: &Shell, pltrace: &Path, program: &Path, threads: u64, observer: &
         }
         Bpftrace(kind, action) => {
             let script = format!("{kind}:{}:work {action}", program.display());
-            let mut tracer = Child::start(cmd!(shell, "bpftrace -q -o /dev/null -p {pid} -e {script}"))?;
+            let mut tracer = Child::start(
+                Command::from(cmd!(shell, "bpftrace -q -o /dev/null -p {pid} -e {script}"))
+                    .stderr(Stdio::null()),
+            )?;
             wait_for_probe(&mut target)?;
             let cost = target.ask(&request)?.parse()?;
             tracer.interrupt()?;

@@ -1,4 +1,19 @@
 //! The pltrace spec language, its monitor and its trace formats.
+//!
+//! Check a [`Spec`] with a [`Monitor`], build a [`StateMachine`] over your own types, or read a [`trace`].
+//!
+//! ```
+//! use pltrace_monitor::{Monitor, Spec};
+//!
+//! let spec = Spec::parse(r#"
+//!     events { open(file); close(file); }
+//!     upon (open(file)) { rules { close(file) -> Done; $end -> violation("{file} is still open"); } }"#)?;
+//! let mut monitor = Monitor::new(&spec, Vec::new());
+//! monitor.send("open", &["notes.txt".into()])?;
+//! monitor.finish(pltrace_monitor::Ending::Complete);
+//! assert_eq!(monitor.observer()[0].message, "notes.txt is still open");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 #![forbid(unsafe_code)]
 
@@ -27,3 +42,8 @@ pub use pltrace_evaluator::{
 pub use spec::{Intervention, Spec, SpecError};
 pub use state_machine::{MachineError, MachineMonitor, Match, StateMachine};
 pub use syntax::ast;
+
+/// Runs the manual's examples as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/library.md")]
+struct Manual;

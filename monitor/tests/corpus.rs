@@ -52,6 +52,13 @@ fn own_traces(spec: &Path) {
     assert_eq!(violations.iter().map(|violation| violation.index).collect::<Vec<_>>(), [summary.events]);
 }
 
+fn examples_in_the_manual_are_valid() {
+    let pages = entries(&project("docs")).into_iter().chain([project("README.md")]);
+    let text: String = pages.map(|page| fs::read_to_string(page).unwrap()).collect();
+    let examples = text.split("```plv").skip(1).map(|rest| Spec::parse(rest.split("```").next().unwrap()).unwrap());
+    assert!(examples.inspect(|example| assert_eq!(example.warnings(), [])).count() > 0);
+}
+
 fn public_cases() {
     for case in entries(&project("../shared/cases")) {
         let violations = check(&case.join("spec.plv"), &case.join("trace.jsonl")).1;
@@ -91,5 +98,6 @@ fn main() {
         PUBLIC.map(|(folder, spec)| trial(format!("public::{folder}"), move || public_traces(folder, spec)));
     let public = public.into_iter().chain([trial("public::cases".into(), public_cases)]);
     let trials = own.chain(public.map(|trial| trial.with_ignored_flag(!project("../shared").exists())));
+    let trials = trials.chain([trial("manual".into(), examples_in_the_manual_are_valid)]);
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit();
 }

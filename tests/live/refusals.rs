@@ -28,15 +28,15 @@ PROBED void spin(volatile int *flag) { while (*flag) {} }
 int main(int argc, char **argv) {
     always(argc);
     sometimes(argc);
-    USE(swapcontext);
+    void *volatile switcher = swapcontext;
+    USE(switcher);
     puts("ready");
     fflush(stdout);
     return argv[1] ? 0 : getchar() + 1;
 }"#;
 
 fn attach(scratch: &Scratch, pid: u32, spec: &str) -> Output {
-    pltrace()
-        .args(["attach", "--pid", &pid.to_string(), "--spec"])
+    pltrace().args(["attach", "--duration=0s", "--pid", &pid.to_string(), "--spec"])
         .arg(scratch.write("spec.plv", spec))
         .output()
         .unwrap()

@@ -60,7 +60,7 @@ pub enum Clock {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, thiserror::Error)]
 #[serde(rename_all = "kebab-case")]
 pub enum Unreadable {
-    #[error("it lies behind a null or invalid pointer, or its arithmetic overflowed")]
+    #[error("it lies behind a null or invalid pointer, or its arithmetic has no result")]
     Memory,
     #[error("the string is longer than the limit")]
     TooLong,

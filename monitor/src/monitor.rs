@@ -218,6 +218,9 @@ impl<O: Observer> Monitor<O> {
     /// Call it once, last.
     pub fn finish(&mut self, ending: Ending) -> Summary {
         let now = self.now();
+        if now == Time::default() && self.events() > 1 && self.next_deadline().is_some() {
+            self.observer.warning("time never moved, so no clock could fire; if the trace has times, see --timed and --time-field");
+        }
         if self.advance_to(Time::from_nanos(now.nanos.saturating_add(1))).is_ok()
             && ending == Ending::Complete
         {

@@ -55,7 +55,8 @@ fn own_traces(spec: &Path) {
 fn examples_in_the_manual_are_valid() {
     let pages = entries(&project("docs")).into_iter().chain([project("README.md")]);
     let text: String = pages.map(|page| fs::read_to_string(page).unwrap()).collect();
-    let examples = text.split("```plv").skip(1).map(|rest| Spec::parse(rest.split("```").next().unwrap()).unwrap());
+    let examples =
+        text.split("```plv").skip(1).map(|rest| Spec::parse(rest.split("```").next().unwrap()).unwrap());
     assert!(examples.inspect(|example| assert_eq!(example.warnings(), [])).count() > 0);
 }
 

@@ -361,6 +361,7 @@ fn every_spelling_of_the_language_parses() {
         events { event(start) }
         upon event(k) { state { remoteSide { integer n = 1, m; } } rules { state \ true -> n++ } }
         upon { event(k) } { conditions { systemSide@a threadSafe { ok(k) = c { return k == '}'; } } } rules { event(k)->log("{k}"); } }
+        conditions { systemSide { old(u) = { Query q = em.create(u); return q.size() > 2; } } }
         events { q(x) = { usdt pg:query__start(x) }; l(x) = { at "mail.c":120 } where { x := (long) n } when (x > 0); }"#;
     assert_eq!(run(spec, "event,4"), ["1 4"]);
 }

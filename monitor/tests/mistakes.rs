@@ -95,6 +95,14 @@ fn each_mistake_has_its_place_and_a_way_out() {
             "events { event@a p(object o); event@b q(object o); } upon (p(o)) { rules { q(o) -> Done; } }",
             "o: key `o` is an object of `a`",
         ),
+        (
+            "upon (open(handle, _)) { rules { close(handel) -> Done; } }",
+            "handel: `handel` is not a key, so this rule goes to every `handle`",
+        ),
+        (
+            "events { e(count); } rules { e -> log(count); }",
+            "e: the event's parameter `count` hides the variable",
+        ),
         ("import \"no-such.plv\";", "\"no-such.plv\": cannot import no-such.plv"),
     ] {
         let found = mistakes(&format!("{prelude}\n{spec}"));

@@ -121,6 +121,30 @@ fn a_value_takes_its_declared_or_inferred_type() {
 }
 
 #[test]
+fn a_time_in_a_parameter_is_as_exact_as_the_stamp() {
+    let spec =
+        Spec::parse(r"events { e(float due); } rules { e \ $time - due != 100ms -> violation(); }").unwrap();
+    let trace = br#"{"event":"e","due":1700000000.123,"time":1700000000.223}"#;
+    assert_eq!(
+        Trace::new(&spec, &trace[..], &Format::JsonLines.into())
+            .unwrap()
+            .check(Vec::new())
+            .unwrap()
+            .0
+            .violations,
+        0
+    );
+}
+
+#[test]
+fn a_value_that_looks_like_a_header_is_not_one() {
+    assert_eq!(
+        read("boot,1\nsubscribe,event\nnote,2", Format::Csv),
+        ["undeclared", "undeclared", "0 note[Int(2)]"]
+    );
+}
+
+#[test]
 fn dates_have_one_reading_or_are_refused() {
     let at = |time: &str| {
         read_with(SPEC, format!("event;time\ntick;{time}"), Format::Csv).map(|inputs| inputs.concat())

@@ -17,6 +17,7 @@ pub fn trials() -> Vec<Trial> {
         several_traces_are_checked_apart,
         a_bad_line_keeps_the_results_before_it,
         no_output_overwrites_an_input,
+        a_recording_is_named_as_one,
         a_full_disk_is_an_error,
         the_instance_limit_is_inconclusive,
     ]
@@ -138,6 +139,13 @@ fn no_output_overwrites_an_input() {
         );
         assert_eq!(fs::read_to_string(scratch.path("trace.jsonl")).unwrap(), TRACE);
     }
+}
+
+fn a_recording_is_named_as_one() {
+    assert_refused(
+        &check(&Scratch::new(), &["--record", "out.csv", "trace.jsonl"]),
+        &["end its name in .jsonl"],
+    );
 }
 
 fn a_full_disk_is_an_error() {

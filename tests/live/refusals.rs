@@ -10,7 +10,7 @@ use crate::{Needs, trials};
 
 pub fn trials() -> Vec<Trial> {
     let mut trials = trials![Needs::Nothing; no_such_pid];
-    trials.extend(trials![Needs::Root; no_permission, patterns_that_do_not_fit, no_debug_information, a_refused_program_never_runs]);
+    trials.extend(trials![Needs::Root; no_permission, patterns_that_do_not_fit, no_debug_information, values_that_clang_drops, a_refused_program_never_runs]);
     trials
 }
 
@@ -36,7 +36,8 @@ int main(int argc, char **argv) {
 }"#;
 
 fn attach(scratch: &Scratch, pid: u32, spec: &str) -> Output {
-    pltrace().args(["attach", "--duration=0s", "--pid", &pid.to_string(), "--spec"])
+    pltrace()
+        .args(["attach", "--duration=0s", "--pid", &pid.to_string(), "--spec"])
         .arg(scratch.write("spec.plv", spec))
         .output()
         .unwrap()
@@ -114,6 +115,22 @@ fn no_debug_information() {
         &output,
         &["sender has no debug information", "`allocate(<type> n) uponReturning(<type> p)`"],
     );
+}
+
+fn values_that_clang_drops() {
+    let scratch = Scratch::new();
+    let source = r#"
+        #include <stdio.h>
+        __attribute__((noinline)) void ignore(int used, __attribute__((unused)) int unused) { printf("%c", used); }
+        static __attribute__((noinline)) int unheard(void) { return puts("eady") + 1; }
+        int main(void) { ignore('r', 77); unheard(); fflush(stdout); return getchar() + 1; }"#;
+    let target = Process::calls(&scratch.compile(&scratch.write("dropper.c", source), "clang -g -O2"));
+    for pattern in ["ignore(_, x)", "unheard() uponReturning(x)"] {
+        assert_refused(
+            &attach(&scratch, target.pid(), &format!("events {{ e(x) = {{ {pattern} }} }}")),
+            &["optimised out"],
+        );
+    }
 }
 
 fn a_refused_program_never_runs() {

@@ -7,6 +7,7 @@ use pltrace_monitor::ast::Pattern;
 use pltrace_monitor::{Diagnostic, Spec};
 
 use crate::order::Lane;
+use crate::report::console;
 use crate::target::Target;
 
 pub trait Technology {
@@ -45,18 +46,24 @@ pub trait Source {
 pub struct Unresolved(pub Vec<String>);
 
 impl Unresolved {
+    /// Fails if there are errors, and else shows the warnings.
     pub fn check(spec: &Spec, mut diagnostics: Vec<Diagnostic>) -> Result<(), Self> {
         diagnostics.sort();
         diagnostics.dedup();
-        let line = |Diagnostic { span, message, help, .. }: Diagnostic| {
-            let place = spec.locate(span);
+        let line = |Diagnostic { span, message, help, .. }: &Diagnostic| {
+            let place = spec.locate(*span);
             format!(
                 "{place}:{}: {message}{}",
                 place.column,
-                help.map(|help| format!("; {help}")).unwrap_or_default()
+                help.as_ref().map(|help| format!("; {help}")).unwrap_or_default()
             )
         };
-        if diagnostics.is_empty() { Ok(()) } else { Err(Self(diagnostics.into_iter().map(line).collect())) }
+        let errors: Vec<_> = diagnostics.iter().filter(|diagnostic| diagnostic.is_error).map(line).collect();
+        if !errors.is_empty() {
+            return Err(Self(errors));
+        }
+        diagnostics.iter().for_each(|warning| console::warning(&line(warning)));
+        Ok(())
     }
 }
 

@@ -3,10 +3,10 @@
 use pltrace_evaluator::{Time, Value};
 
 use super::types::{Scalar, Type};
-use super::{Check, Checker, Typed};
+use super::{Check, Checker, Meaning, Typed};
 use crate::model::{Expression, KeyPattern, KeySet, ScopeKind, Test, Timer, Trigger};
 use crate::syntax::ast::{self, EventForm, EventUse, ExpressionKind};
-use crate::{Diagnostic, EventId, Span, ValueType, plural};
+use crate::{Diagnostic, EventId, Span, ValueType, near_names, plural};
 
 impl Checker<'_> {
     pub(super) fn rule_trigger(&mut self, event: &EventUse) -> Check<Trigger> {
@@ -115,6 +115,11 @@ impl Checker<'_> {
                 }
                 (None, None) => {
                     checker.ordinary_name(&name)?;
+                    checker.warn_of_unintended_binding(
+                        &name,
+                        &arguments,
+                        matches!(event.form, EventForm::Bare),
+                    );
                     let value = Typed {
                         expression: Expression::Argument(position),
                         value_type: Type::Scalar(*parameter),
@@ -125,6 +130,33 @@ impl Checker<'_> {
             Ok(())
         })?;
         Ok(Trigger { event: id, keys, filters: vec![tests] })
+    }
+
+    /// Any name that is not a key binds a value, so a slip here would quietly change what a rule means.
+    fn warn_of_unintended_binding(
+        &mut self,
+        name: &ast::Name,
+        arguments: &[(ast::Expression, Scalar)],
+        is_implied: bool,
+    ) {
+        let is_given = |key: &str| {
+            arguments
+                .iter()
+                .any(|(argument, _)| matches!(&argument.kind, ExpressionKind::Name(given) if given == key))
+        };
+        let missing =
+            self.model.scopes[self.rule.scope].keys.iter().map(|key| &**key).filter(|key| !is_given(key));
+        let is_misspelling = |key: &&str| key.len().abs_diff(name.text.len()) <= 1;
+        if let Some(key) = near_names(&name.text, missing).into_iter().find(is_misspelling) {
+            let message = format!("`{}` is not a key, so this rule goes to every `{key}`", name.text);
+            self.diagnostics
+                .push(Diagnostic::warning(name.span, message).help(format!("did you mean `{key}`?")));
+        } else if is_implied && matches!(self.meaning(&name.text), Some(Meaning::Variable(..))) {
+            let message =
+                format!("the event's parameter `{}` hides the variable of that name here", name.text);
+            self.diagnostics
+                .push(Diagnostic::warning(name.span, message).help("write the event's arguments out"));
+        }
     }
 
     fn agree(&mut self, name: &ast::Name, elsewhere: Scalar, here: Scalar) -> Check<()> {

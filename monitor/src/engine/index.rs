@@ -138,7 +138,7 @@ impl Group {
         } else if let Ok(mut head) =
             self.heads.find_entry(hash(hasher, rows.key(row).on(self.keys)), |&head| head == row)
         {
-            if next == NONE { drop(head.remove()) } else { *head.get_mut() = next }
+            if next == NONE { _ = head.remove() } else { *head.get_mut() = next }
         }
         true
     }

@@ -1,7 +1,7 @@
 //! The grammar of scopes and of the blocks in them.
 
 use super::ast::*;
-use super::lexer::Kind;
+use super::lexer::{Kind, Token};
 use super::parser::{Parse, Parser};
 use crate::Diagnostic;
 
@@ -155,16 +155,30 @@ impl Parser<'_> {
         let name = self.name("a name")?;
         let parameters = self.parameters()?;
         self.expect("=")?;
-        let body = if matches!(self.peek().text, "c" | "java") && self.ahead(1).text == "{" {
-            let language = self.advance().span;
-            self.advance();
+        let is_labelled = matches!(self.peek().text, "c" | "java") && self.ahead(1).text == "{";
+        let body = if is_labelled || side == Side::System && self.at_typed_declarations() {
+            let start = self.peek().span;
+            self.position += 1 + usize::from(is_labelled);
             self.skip_to_closing_brace()?;
-            Body::Foreign(language.to(self.advance().span))
+            Body::Foreign(start.to(self.advance().span))
         } else {
             Body::Statements(self.actions()?)
         };
         self.end_of_item()?;
         Ok(Routine { name, parameters, side, body })
+    }
+
+    /// Whether a block follows that declares a variable as C and Java do, and so is in one of those languages.
+    fn at_typed_declarations(&mut self) -> bool {
+        let start = self.position;
+        let is_block = self.eat("{") && self.skip_to_closing_brace().is_ok();
+        let inside = &self.tokens[start..std::mem::replace(&mut self.position, start)];
+        let declares = |words: &[Token]| {
+            words[..2].iter().all(|word| word.kind == Kind::Name)
+                && words[0].text != "var"
+                && words[2].text == "="
+        };
+        is_block && inside.windows(3).any(declares)
     }
 
     pub fn event_use(&mut self) -> Parse<EventUse> {

@@ -94,8 +94,9 @@ impl Parser<'_> {
         let inside = self.at("(").then(|| &self.tokens[self.position + 1..])?;
         let length = inside.iter().position(|token| token.kind != Kind::Name && token.text != "*")?;
         let (first, last) = (inside[0], inside[length.checked_sub(1)?]);
-        let operand_follows =
-            inside.get(length + 1).is_some_and(|next| next.kind == Kind::Name || next.text == "(");
+        let operand_follows = inside
+            .get(length + 1)
+            .is_some_and(|next| matches!(next.kind, Kind::Name | Kind::Number) || next.text == "(");
         let is_type = last.text == "*" || is_c_type_word(first.text) && operand_follows;
         if inside[length].text != ")" || first.kind != Kind::Name || !is_type {
             return None;

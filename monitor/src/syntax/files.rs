@@ -55,6 +55,7 @@ impl Files {
         self.bytes += text.len();
         let fits = self.bytes <= limits::SPEC_BYTES;
         let text = if fits { text.trim_start_matches('\u{feff}') } else { "" };
+        let text = &text.replace("\r\n", "\n").replace('\r', "\n");
         let origin =
             Span { file: self.sources.add(path.display().to_string(), text.to_owned()), start: 0, end: 0 };
         if !fits {

@@ -57,7 +57,7 @@ pub(super) fn tokenize(text: &str, origin: Span) -> Vec<Token<'_>> {
             span: span(range.start, range.end),
             text: &text[range],
             after_space: !gap.is_empty(),
-            starts_line: gap.contains(['\n', '\r']),
+            starts_line: gap.contains('\n'),
         });
         if kind == Kind::UnclosedComment {
             break;

@@ -57,7 +57,6 @@ fn read(bytes: &[u8], value_type: ValueType) -> Option<Value> {
         _ => str::from_utf8(bytes).ok()?.trim(),
     };
     let int = || text.parse().ok().and_then(Value::from_wide);
-    let float = || text.parse().ok().filter(|float: &f64| float.is_finite());
     let any_int =
         || int().or_else(|| u64::from_str_radix(text.strip_prefix("0x")?, 16).ok().map(Value::from));
     let boolean = || {
@@ -72,14 +71,21 @@ fn read(bytes: &[u8], value_type: ValueType) -> Option<Value> {
             let (whole, fraction) = text.split_once('.')?;
             fraction.bytes().all(|digit| digit == b'0').then(|| Value::from_wide(whole.parse().ok()?))?
         }),
-        ValueType::Number => any_int().or_else(|| float().map(Value::Float)),
-        ValueType::Float => float().map(Value::Float),
+        ValueType::Number => any_int().or_else(|| float(text)),
+        ValueType::Float => float(text),
         ValueType::Flag => boolean().or_else(any_int),
         ValueType::Boolean => boolean().or_else(|| matches!(text, "0" | "1").then(|| (text == "1").into())),
         _ => Some(
             int().filter(|_| !text.starts_with("-0")).unwrap_or_else(|| Value::Text(text_from_bytes(bytes))),
         ),
     }
+}
+
+/// A number as large as a Unix time is held as one, since a binary float would lose its fraction.
+pub(super) fn float(text: &str) -> Option<Value> {
+    let float: f64 = text.parse().ok().filter(|float: &f64| float.is_finite())?;
+    let exact = (float.abs() > 1e6 && float.fract() != 0.0).then(|| Time::parse(text.as_bytes())).flatten();
+    Some(exact.map_or(Value::Float(float), Value::Time))
 }
 
 /// The start of `text`, safe to show.

@@ -130,7 +130,11 @@ impl Parser {
                 None => Ok(true),
             };
         }
+        // Further down, `subscribe,event` is more likely an undeclared event than a header.
+        let may_be_header = self.leading_rows == 0
+            || row.all().filter(|cell| is_label(cell, names, &self.options)).count() > 1;
         let header = position_of(&self.options.event_field, row.all())
+            .filter(|_| may_be_header)
             .map(|event| Header::new(row, event, &self.options));
         if header.is_none() && row.all().any(|cell| !cell.is_empty()) && !is_remark(first) {
             names.warn_of_case(first, batch);
@@ -146,14 +150,17 @@ impl Parser {
 
 /// Whether a first row is a header although it starts with an event's name, as `event,file` could.
 fn is_header_of(names: &Names, row: Row, options: &TraceOptions) -> bool {
-    let is_label = |cell: &[u8]| {
-        let parameters =
-            names.spec.events().flat_map(|event| &event.parameters).map(|parameter| &*parameter.name);
-        parameters
-            .chain(["time", &options.event_field])
-            .any(|name| name.as_bytes().eq_ignore_ascii_case(cell))
-    };
-    row.cells.len() > 1 && position_of(&options.event_field, row.all()).is_some() && row.all().all(is_label)
+    row.cells.len() > 1
+        && position_of(&options.event_field, row.all()).is_some()
+        && row.all().all(|cell| is_label(cell, names, options))
+}
+
+fn is_label(cell: &[u8], names: &Names, options: &TraceOptions) -> bool {
+    let parameters =
+        names.spec.events().flat_map(|event| &event.parameters).map(|parameter| &*parameter.name);
+    let mut labels =
+        parameters.chain([options.time_field.as_deref().unwrap_or("time"), &options.event_field]);
+    labels.any(|label| label.as_bytes().eq_ignore_ascii_case(cell))
 }
 
 /// The first delimiter in the first line of `text`.

@@ -288,11 +288,7 @@ fn literal(text: &[u8]) -> Option<Value> {
     match text.parse::<i128>() {
         // An id too large for an int must not be rounded into another.
         Ok(int) => Value::from_wide(int).or(Some(text.into())),
-        Err(_) => text
-            .parse()
-            .ok()
-            .map(Value::Boolean)
-            .or_else(|| text.parse().ok().filter(|float: &f64| float.is_finite()).map(Value::Float)),
+        Err(_) => text.parse().ok().map(Value::Boolean).or_else(|| cells::float(text)),
     }
 }
 

@@ -19,8 +19,11 @@ struct account {
 };
 
 long limit = 500;
+int audits = -1;
 
 PROBED void audit(struct account *account, void *context, int position) {
+    static volatile int audits = 70;
+    printf("audit %d\n", audits++);
     const owner_t *owner = account->owners[position];
     printf("%d %u %d %.4s %g %d %ld\n", account->level, account->flags, account->bytes[1], owner->name,
            owner->share, ((struct account *)context)->number, limit);

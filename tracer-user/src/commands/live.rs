@@ -52,7 +52,12 @@ impl<'a> LiveRun<'a> {
             .iter()
             .map(|technology| technology.resolve(spec, targets))
             .collect::<Result<Vec<_>>>()?;
-        let endings = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
+        // A blocked signal is queued even if it is ignored, which would defeat `nohup`.
+        let survives_hangup =
+            procfs::process::Process::myself()?.status()?.sigign >> (Signal::SIGHUP as u32 - 1) & 1 == 1;
+        let endings = SigSet::from_iter(
+            [Signal::SIGINT, Signal::SIGTERM].into_iter().chain((!survives_hangup).then_some(Signal::SIGHUP)),
+        );
         endings.thread_block()?;
         let signals = SignalFd::with_flags(&endings, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         let attached = resolved

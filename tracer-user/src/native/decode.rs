@@ -30,6 +30,8 @@ pub enum Layout {
     },
     /// The frame of a call whose return is awaited, and which has string arguments.
     EntryTexts { call: u32 },
+    /// A return from a call that began before the attach, or in the process's parent.
+    UnmatchedReturn { name: String },
 }
 
 pub enum Part {
@@ -46,6 +48,8 @@ pub struct Decoder {
     /// By pid, for those that have stood for more than one address space, or may do so.
     epochs: HashMap<u32, u16>,
     exited: HashSet<u32>,
+    /// The processes that still run the program of the target that forked them.
+    forked: HashSet<u32>,
     /// By thread, the strings of its next record.
     texts: HashMap<u32, Texts>,
     /// By pid, call and frame.
@@ -57,8 +61,8 @@ type Texts = SmallVec<[Value; 2]>;
 
 impl Decoder {
     pub fn new(layouts: Vec<Layout>, programs: Programs) -> Self {
-        let (epochs, exited, texts, entry_texts) = Default::default();
-        Self { layouts, programs, epochs, exited, texts, entry_texts, lost: 0 }
+        let (epochs, exited, forked, texts, entry_texts) = Default::default();
+        Self { layouts, programs, epochs, exited, forked, texts, entry_texts, lost: 0 }
     }
 
     pub fn decode(&mut self, bytes: &[u8]) -> Option<Item> {
@@ -88,8 +92,10 @@ impl Decoder {
     fn change_of_process(&mut self, Header { kind, pid, .. }: Header, body: &[u8]) -> Content {
         if kind == FORKED {
             self.exited.remove(&pid);
+            self.forked.insert(pid);
             return Content::Nothing;
         }
+        self.forked.remove(&pid);
         if kind == EXITED && !self.exited.insert(pid) {
             return Content::Nothing;
         }
@@ -108,6 +114,10 @@ impl Decoder {
         };
         let texts = if self.texts.is_empty() { None } else { self.texts.remove(&tid) };
         match self.layouts[kind as usize] {
+            Layout::UnmatchedReturn { ref name } if self.forked.contains(&pid) => {
+                Content::Blind(format!("a `{name}` was missed: the call began before its process was forked"))
+            }
+            Layout::UnmatchedReturn { .. } => Content::Nothing,
             Layout::EntryTexts { call } => {
                 self.entry_texts.insert((pid, call, word(0).unwrap_or_default()), texts.unwrap_or_default());
                 Content::Nothing

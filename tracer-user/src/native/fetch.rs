@@ -59,7 +59,7 @@ impl Fetch {
         Self::Choose(Box::new([self, then, otherwise]))
     }
 
-    pub fn is_zero(self) -> Self {
+    pub fn negated(self) -> Self {
         self.with(Code::Equal, Self::Constant(0))
     }
 

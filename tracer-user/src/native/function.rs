@@ -52,17 +52,24 @@ pub fn find<'a>(
     image: &Image,
     index: &FunctionIndex<'a>,
     pattern: &FunctionPattern,
+    warnings: &mut Vec<Diagnostic>,
 ) -> Result<Vec<Function<'a>>, Diagnostic> {
     let (name, file) = (&*pattern.function.text, &image.name);
     let refuse =
         |reason: String, help: &str| Err(Diagnostic::error(pattern.function.span, reason).help(help));
-    let symbols: BTreeMap<_, _> = entries(image, name).map(|symbol| (symbol.address, symbol)).collect();
+    let mut symbols: BTreeMap<_, _> = entries(image, name).map(|symbol| (symbol.address, symbol)).collect();
     let known_as = symbols.keys().filter_map(|&address| index.at(address)?.name()).chain([name]);
     let inlined = known_as.map(|name| index.inlined_copies(name)).max().unwrap_or_default();
     if inlined > 0 || symbols.values().any(|symbol| symbol.name.contains(".part")) {
         let places = if inlined > 0 { format!("at {}", plural(inlined, "place")) } else { "in part".into() };
         let reason = format!("`{name}` is inlined {places} in {file}, where its calls cannot be seen");
-        return refuse(reason, "probe a function that calls it, or mark it `__attribute__((noinline))`");
+        if !image.offers_to_programs(name) {
+            return refuse(reason, "probe a function that calls it, or mark it `__attribute__((noinline))`");
+        }
+        warnings.push(
+            Diagnostic::warning(pattern.function.span, reason).help("calls from other files are all seen"),
+        );
+        symbols.retain(|_, symbol| !symbol.name.contains('.') || symbol.name.contains('@'));
     }
     let mut functions = Vec::new();
     for (&entry, symbol) in &symbols {
@@ -147,9 +154,12 @@ impl<'a> Function<'a> {
             .into_iter()
             .enumerate()
             .map(|(position, declared)| read_as(declared, pattern.arguments.get(position)));
-        let result = match self.is_specialised {
+        let may_drop_result = self
+            .definition
+            .is_some_and(|definition| !definition.is_external() && definition.is_optimised_by_llvm());
+        let result = match self.is_specialised || may_drop_result {
             true => Location::Unavailable(
-                "may not be computed by a copy of the function that the compiler specialised",
+                "may have been optimised out, since the compiler knows every caller; make the function non-static",
             ),
             false => abi::result(&result_type),
         };
@@ -161,13 +171,13 @@ impl<'a> Function<'a> {
 
     /// Chooses between the calling convention's place for an argument and the debug information's.
     fn location(&self, usual: Location, described: Option<Location>) -> Location {
+        let callers_comply = self
+            .definition
+            .is_none_or(|definition| definition.is_external() && !definition.is_optimised_by_llvm());
         match described {
-            _ if !self.is_specialised && self.definition.is_none_or(Definition::is_external) => usual,
-            Some(described) if self.is_specialised || matches!(described, Location::Unavailable(_)) => {
-                described
-            }
-            None if self.is_specialised => Location::optimised_out(),
-            // A compiler may change how a static function is called without renaming it.
+            _ if self.is_specialised => described.unwrap_or_else(Location::optimised_out),
+            Some(unavailable @ Location::Unavailable(_)) if !callers_comply => unavailable,
+            // An attribute, or the optimiser, can change how a function is called without renaming it.
             Some(Location::Value(word)) if !matches!(usual, Location::Pieces(_)) => Location::Value(word),
             _ => usual,
         }

@@ -90,6 +90,19 @@ impl<'a> Image<'a> {
         })
     }
 
+    /// Whether it is a shared library that exports this function.
+    pub fn offers_to_programs(&self, name: &str) -> bool {
+        self.name.contains(".so")
+            && self.elf.dynamic_symbols().any(|symbol| !symbol.is_undefined() && symbol.name() == Ok(name))
+    }
+
+    /// Whether its own symbol table has a static function of this name, which no other file can replace.
+    pub fn has_static(&self, name: &str) -> bool {
+        self.elf
+            .symbols()
+            .any(|symbol| symbol.kind() == SymbolKind::Text && symbol.is_local() && symbol.name() == Ok(name))
+    }
+
     pub fn is_stripped(&self) -> bool {
         self.elf.symbol_table().is_none() && self.debug_elf.is_none()
     }

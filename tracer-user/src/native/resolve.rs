@@ -143,9 +143,10 @@ fn assign<'t>(
         for &(number, target) in &players {
             let mut definers = searched(target).filter(defines);
             let Some(file) = definers.next() else { continue };
-            // The executable's own function hides any of that name in a library.
-            if let Some(other) =
-                (file.identity != target.files[0].identity).then(|| definers.next()).flatten()
+            // The executable's own function replaces any that a library exports.
+            let is_executable = file.identity == target.files[0].identity;
+            if let Some(other) = definers
+                .find(|other| !is_executable || images[&other.identity].has_static(&pattern.function.text))
             {
                 let message =
                     format!("both {} and {} define `{}`", file.name(), other.name(), pattern.function.text);
@@ -204,7 +205,9 @@ fn not_found(
             library.span,
             format!("{} has no library `{}` loaded", program.name(), library.text),
         );
-        return error.suggest(&library.text, stems);
+        return error
+            .help("if it only starts the real program, give that instead")
+            .suggest(&library.text, stems);
     };
     let place =
         if searched.len() > 1 { format!("{} or its libraries", first.name) } else { first.name.clone() };
@@ -220,7 +223,7 @@ fn not_found(
         let info = DebugInfo::load(first.debug_elf.as_ref().unwrap_or(&first.elf), &storage).ok()??;
         Some(FunctionIndex::new(&info, &[&**name].into(), &Default::default()).ok()?.inlined_copies(name) > 0)
     };
-    match near(&searched[..1]).or_else(|| near(searched)) {
+    match near(&searched[..1]).or_else(|| near(searched).filter(|_| !first.is_stripped())) {
         _ if is_inlined() == Some(true) => {
             let error = Diagnostic {
                 message: format!("`{name}` is always inlined in {}, so its calls cannot be seen", first.name),
@@ -230,7 +233,7 @@ fn not_found(
         }
         Some(suggestion) => error.help(suggestion),
         None if first.is_stripped() => {
-            error.help("the file is stripped, so only its exported functions have names")
+            error.help("it is stripped, so only its exported functions have names; if it only starts the real program, give that instead")
         }
         None => error,
     }
@@ -262,7 +265,7 @@ fn requests<'s>(
             };
             Ok(Request { event, pattern, entry: function.entry, capture: scope.capture(event, source)? })
         };
-        let functions = function::find(image, &index, pattern).map_err(|error| vec![error]);
+        let functions = function::find(image, &index, pattern, diagnostics).map_err(|error| vec![error]);
         match functions
             .and_then(|functions| functions.into_iter().map(request).collect::<Result<Vec<_>, Vec<_>>>())
         {

@@ -22,7 +22,8 @@ pub fn choose(
     hazard: &dyn Fn() -> Hazard,
 ) -> Result<Returns, String> {
     let has_unknown_exit = flow.has_unknown_exit;
-    if !has_unknown_exit && !(may_prefer_trampoline && flow.is_self_contained(image)) {
+    let wants_trampoline = has_unknown_exit || may_prefer_trampoline && flow.is_self_contained(image);
+    if !wants_trampoline {
         return Ok(Returns::Instructions(flow.returns.clone()));
     }
     match hazard() {

@@ -1,6 +1,6 @@
 //! Writes the operations that one site runs, and the layouts of the records that they send.
 
-use pltrace_common::plan::{Code, FIRST_SCRATCH, FIRST_VALUE, IF_NONZERO, IF_ZERO, MAX_VALUES};
+use pltrace_common::plan::{Code, FIRST_SCRATCH, FIRST_VALUE, IF_FAULTED, IF_NONZERO, IF_ZERO, MAX_VALUES};
 use pltrace_common::record::FEW_VALUES;
 use pltrace_common::x86_64::RSP;
 
@@ -50,16 +50,30 @@ impl SiteWriter<'_> {
             }
             Task::Return { call, is_shared } => {
                 let frame = self.assembler.operand(&FRAME, FIRST_SCRATCH, FIRST_SCRATCH + 1)?;
-                let mut skips = vec![self.assembler.push(Code::Recall, 0, frame, 0, call.number.into())];
-                // If a `longjmp` abandoned the call, another that ends here can have the same frame.
+                let mut skip = self.assembler.push(Code::Recall, 0, frame, 0, call.number.into());
                 if is_shared {
+                    // If a `longjmp` abandoned the call, another that ends here can have the same frame.
                     let is_other =
                         Fetch::OnEntry(Box::new(call.kept[0].clone())).with(Code::Xor, FRAME.load(8));
                     self.assembler.compute(&is_other, FIRST_SCRATCH)?;
-                    skips.push(self.assembler.jump(FIRST_SCRATCH, IF_NONZERO));
+                    let if_other = self.assembler.jump(FIRST_SCRATCH, IF_NONZERO);
+                    self.event(call.request, Some(call.number))?;
+                    self.assembler.land(if_other);
+                } else {
+                    self.event(call.request, Some(call.number))?;
+                    let if_unmatched = std::mem::replace(
+                        &mut skip,
+                        self.assembler.jump(0, IF_ZERO | IF_NONZERO | IF_FAULTED),
+                    );
+                    self.assembler.land(if_unmatched);
+                    self.emit(
+                        Layout::UnmatchedReturn { name: call.request.event.name.to_string() },
+                        &[],
+                        &[],
+                        None,
+                    )?;
                 }
-                self.event(call.request, Some(call.number))?;
-                skips.into_iter().for_each(|skip| self.assembler.land(skip));
+                self.assembler.land(skip);
                 Ok(())
             }
         }

@@ -15,6 +15,10 @@ pub fn note(message: &str) {
     say("pltrace", Style::new().bold(), message);
 }
 
+pub fn warning(message: &str) {
+    say("warning", AnsiColor::Yellow.on_default().bold(), message);
+}
+
 pub fn error(error: &anyhow::Error) {
     let say_error = |message: &str| say("error", AnsiColor::Red.on_default().bold(), message);
     if let Some(SpecError::Mistakes { sources, diagnostics }) = error.downcast_ref() {

@@ -33,7 +33,7 @@ pub(super) struct Slices {
 
 enum Strategy {
     Shared(Shared),
-    Replayed(Replayed),
+    Replayed(Box<Replayed>),
 }
 
 /// What both strategies keep.
@@ -83,7 +83,7 @@ impl Slices {
         let plan = &program.scopes[scope];
         let slicing = plan.slicing.as_ref()?;
         let strategy = match indexing == Indexing::Plain || slicing.needs_replay {
-            true => Strategy::Replayed(Replayed::new(plan, indexing)),
+            true => Strategy::Replayed(Replayed::new(plan, indexing).into()),
             false => Strategy::Shared(Shared::new(plan, slicing)),
         };
         let (all_keys, seen) =

@@ -95,6 +95,12 @@ impl<'a> Scope<'a, '_, '_> {
     }
 
     pub(super) fn element(&self, base: &Expression, index: &Expression) -> Typed<Operand<'a>> {
+        if let (Operand::C(_, CType::Array { length: Some(length @ 2..), .. }), Operand::Number(position)) =
+            (self.operand(base)?, self.operand(index)?)
+            && !(0..length.into()).contains(&position)
+        {
+            return Err(self.unavailable(&format!("has only {length} elements"), base.span));
+        }
         let (address, element) = self.stepped(base, self.integer(index)?.signed())?;
         Ok(Operand::C(Location::Memory(address), element))
     }

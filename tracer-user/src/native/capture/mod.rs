@@ -99,7 +99,7 @@ impl<'a> Scope<'a, '_, '_> {
                     self.image.name
                 ),
             )
-            .help("macros leave no trace in a program, so write their value")
+            .help("locals and thread-locals cannot be read, and macros leave no trace")
             .suggest(name, self.names.iter().map(|(name, _)| *name).chain(["$pid", "$tid"]))),
         }
     }
@@ -124,7 +124,7 @@ impl<'a> Scope<'a, '_, '_> {
             .map(|(address, _)| address)
             .or_else(|_| self.integer(value).map(|integer| integer.word))?;
         match target_type {
-            CType::Boolean => Ok(boolean(word.is_zero().is_zero())),
+            CType::Boolean => Ok(boolean(word.negated().negated())),
             CType::Pointer(_) | CType::Int { bytes: ..=8, .. } | CType::Char { .. } => {
                 Ok(Operand::C(Location::Value(word), target_type))
             }

@@ -77,7 +77,7 @@ impl<'a> Scope<'a, '_, '_> {
 
     pub(super) fn prefix(&self, prefix: Prefix, operand: &Expression) -> Typed<Operand<'a>> {
         let (operator, left) = match prefix {
-            Prefix::Not => return Ok(boolean(self.condition(operand)?.is_zero())),
+            Prefix::Not => return Ok(boolean(self.condition(operand)?.negated())),
             Prefix::Negate => (Binary::Subtract, 0),
             _ => (Binary::BitXor, -1),
         };
@@ -91,7 +91,7 @@ impl<'a> Scope<'a, '_, '_> {
         [left, right]: &[Expression; 2],
         span: Span,
     ) -> Typed<Operand<'a>> {
-        let truth = |expression| self.condition(expression).map(|word| word.is_zero().is_zero());
+        let truth = |expression| self.condition(expression).map(|word| word.negated().negated());
         match operator {
             Infix::And => Ok(boolean(self.condition(left)?.choose(truth(right)?, Fetch::Constant(0)))),
             Infix::Or => Ok(boolean(self.condition(left)?.choose(Fetch::Constant(1), truth(right)?))),
@@ -182,7 +182,7 @@ impl<'a> Scope<'a, '_, '_> {
         Ok(if matches!(comparison, Comparison::Equal | Comparison::Less | Comparison::Greater) {
             holds
         } else {
-            holds.is_zero()
+            holds.negated()
         })
     }
 
@@ -228,7 +228,7 @@ impl<'a> Scope<'a, '_, '_> {
         let fits = if is_whole {
             length.with(Code::Equal, wanted)
         } else {
-            length.with(Code::LessUnsigned, wanted).is_zero()
+            length.with(Code::LessUnsigned, wanted).negated()
         };
         let chunk_matches = |(chunk, position): (&[u8], u64)| {
             let word = chunk.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));

@@ -124,6 +124,17 @@ impl<'a> Definition<'a> {
         self.0.inherited(gimli::DW_AT_external).is_some()
     }
 
+    /// Whether LLVM optimised it. LLVM drops unused arguments and results without renaming the function.
+    pub fn is_optimised_by_llvm(self) -> bool {
+        let root = Entry { offset: self.0.unit.root_offset(), ..self.0 };
+        let producer =
+            root.own(gimli::DW_AT_producer).and_then(|producer| root.unit().attr_string(producer).ok());
+        let describes_calls = [gimli::DW_AT_call_all_calls, gimli::DW_AT_GNU_all_call_sites]
+            .into_iter()
+            .any(|name| self.0.own(name).is_some());
+        describes_calls && producer.is_some_and(|producer| producer.to_string_lossy().contains("clang"))
+    }
+
     /// Whether the compiler says that it changed how the function is called or what it returns.
     pub fn has_own_convention(self) -> bool {
         self.0.inherited(gimli::DW_AT_calling_convention).is_some_and(|(_, convention)| {

@@ -55,7 +55,7 @@ impl<'a> DebugInfo<'a> {
         self.named(name, &aliases).next().or_else(|| self.record_named(name))?.as_type(MAX_HOPS)
     }
 
-    /// As in C, a name in the same file as `function` comes before one elsewhere.
+    /// As in C, a static of `function` comes first, then a name in its file, then one elsewhere.
     pub fn global(&'a self, name: &str, function: Option<Entry<'a>>) -> Option<Global<'a>> {
         let value = |entry: Entry<'a>| match entry.own(gimli::DW_AT_const_value) {
             Some(constant) => constant_value(constant).map(|constant| (entry, Ok(constant))),
@@ -63,6 +63,14 @@ impl<'a> DebugInfo<'a> {
         };
         let mut found: Vec<_> =
             self.named(name, &[gimli::DW_TAG_variable, gimli::DW_TAG_enumerator]).filter_map(value).collect();
+        let locals = function
+            .into_iter()
+            .flat_map(Entry::origins)
+            .flat_map(|entry| entry.children_tagged(gimli::DW_TAG_variable));
+        let statics = locals.filter(|local| local.name() == Some(name) && local.fixed_address().is_some());
+        if let Some(own) = statics.filter_map(value).next() {
+            found = vec![own];
+        }
         let source_unit = |entry: Entry<'a>| entry.origins().last().map(|origin| origin.unit.offset());
         let is_local = |entry: Entry<'a>| source_unit(entry) == function.and_then(source_unit);
         if found.iter().any(|&(entry, _)| is_local(entry)) {

@@ -33,7 +33,24 @@ impl Time {
     /// Reads decimal seconds such as `12.5` or `1.2e3`, without passing through a float.
     #[inline]
     pub fn parse(text: &[u8]) -> Option<Self> {
-        Self::parse_scaled(text, 1)
+        Self::parse_plain(text).or_else(|| Self::parse_scaled(text, 1))
+    }
+
+    /// The usual form, which needs no wide arithmetic: up to ten digits, a point, and up to nine more.
+    #[inline]
+    fn parse_plain(text: &[u8]) -> Option<Self> {
+        let (whole, fraction) = text
+            .split_at(text.iter().position(|&byte| byte == b'.').filter(|point| (1..=10).contains(point))?);
+        let number = |digits: &[u8]| {
+            digits.iter().try_fold(0, |number, &byte| {
+                byte.is_ascii_digit().then(|| 10 * number + i64::from(byte - b'0'))
+            })
+        };
+        let scale = 10i64.pow(10usize.checked_sub(fraction.len())? as u32);
+        Self::from_seconds(number(whole)?)?
+            .nanos
+            .checked_add(number(&fraction[1..])? * scale)
+            .map(Self::from_nanos)
     }
 
     /// Reads a number with a unit, such as `250ms` or `1.5h`.

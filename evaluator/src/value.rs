@@ -133,7 +133,6 @@ impl Value {
     fn equals_slowly(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Null, Self::Null) => true,
-            (Self::Text(left), Self::Text(right)) => left == right,
             (Self::Object(left), Self::Object(right)) => left == right,
             (Self::Clock(left), Self::Clock(right)) => left == right,
             (Self::Map(left), Self::Map(right)) => left == right,
@@ -174,6 +173,7 @@ impl PartialEq for Value {
         match (self, other) {
             (Self::Int(left), Self::Int(right)) => left == right,
             (Self::Boolean(left), Self::Boolean(right)) => left == right,
+            (Self::Text(left), Self::Text(right)) => left == right,
             _ => self.equals_slowly(other),
         }
     }

@@ -238,9 +238,10 @@ impl Machine for CurrentThread {
     fn recall(&mut self, frame: &mut Frame, function: u32, stack: u64) -> bool {
         let call = call(function, stack);
         let Some(kept) = CALLS.get_ptr(&call) else { return false };
-        // SAFETY: only the thread that runs on this frame touches its entry.
-        (0..KEPT_VALUES)
-            .for_each(|position| frame.slots[FIRST_RECALLED + position] = unsafe { (*kept)[position] });
+        for position in 0..KEPT_VALUES {
+            // SAFETY: only the thread that runs on this frame touches its entry.
+            frame.slots[FIRST_RECALLED + position] = unsafe { (*kept)[position] };
+        }
         _ = CALLS.remove(&call);
         true
     }

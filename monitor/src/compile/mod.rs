@@ -62,6 +62,8 @@ pub(crate) struct Route {
     pub rules: Vec<CompiledRule>,
     /// Everything here names all keys in one way and takes any arguments, so one lookup is enough.
     pub is_direct: bool,
+    /// No pattern here has a literal or repeats a name.
+    pub takes_any_arguments: bool,
 }
 
 pub(crate) struct Start {

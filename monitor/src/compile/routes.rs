@@ -47,9 +47,10 @@ impl Program {
                 .iter()
                 .map(|start| &start.trigger)
                 .chain(route.rules.iter().map(|rule| &rule.trigger));
-            let is_plain =
-                |trigger: &Trigger| trigger.keys == route.targets[0].selector.keys && trigger.filters == [[]];
+            let is_plain = |trigger: &Trigger| trigger.keys == route.targets[0].keys;
+            route.takes_any_arguments = triggers.clone().all(|trigger| trigger.filters == [[]]);
             route.is_direct = plan.slicing.is_none()
+                && route.takes_any_arguments
                 && route.targets.first().is_some_and(|target| target.selector.lookup == Lookup::Exact)
                 && triggers.all(is_plain);
         }
@@ -58,7 +59,14 @@ impl Program {
     fn route(&mut self, scope: usize, event: EventId) -> &mut Route {
         let routes = &mut self.routes[event.index()];
         if routes.last().is_none_or(|route| route.scope != scope) {
-            routes.push(Route { scope, starts: vec![], targets: vec![], rules: vec![], is_direct: false });
+            routes.push(Route {
+                scope,
+                starts: vec![],
+                targets: vec![],
+                rules: vec![],
+                is_direct: false,
+                takes_any_arguments: false,
+            });
         }
         routes.last_mut().expect("a route was just added")
     }

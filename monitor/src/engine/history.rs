@@ -64,6 +64,13 @@ impl History {
         &mut layer.arguments[row * self.width..][..self.width]
     }
 
+    #[inline(always)]
+    pub fn prefetch(&self, row: Row) {
+        let layer = &self.layers[usize::from(self.counts[row as usize]) % DEPTH];
+        layer.entries.get(row as usize).into_iter().for_each(super::prefetch);
+        layer.arguments.get(row as usize * self.width).into_iter().for_each(super::prefetch);
+    }
+
     /// The layers that hold a row's events, oldest first.
     fn layers_of(&self, row: Row) -> impl DoubleEndedIterator<Item = usize> + use<> {
         let count = usize::from(self.counts[row as usize]);

@@ -60,6 +60,8 @@ impl Scopes {
         for route in &context.program.routes[occurrence.id.index()] {
             if route.is_direct && !has_unreadable {
                 self.deliver_directly(route, occurrence, context);
+            } else if route.takes_any_arguments && !has_unreadable && self.slices[route.scope].is_some() {
+                self.deliver_to_slices(route, |_| true, occurrence, context);
             } else {
                 self.deliver_generally(route, occurrence, context);
             }
@@ -93,11 +95,10 @@ impl Scopes {
             unreadable_argument(&rule.trigger, arguments).is_none() && rule.trigger.accepts(arguments)
         };
         warn_of_unroutable(route, occurrence, context);
-        let mut selected = std::mem::take(&mut self.selected);
         if self.slices[route.scope].is_some() {
-            self.deliver_to_slices(route, accepts, occurrence, &mut selected, context);
-            return self.selected = selected;
+            return self.deliver_to_slices(route, accepts, occurrence, context);
         }
+        let mut selected = std::mem::take(&mut self.selected);
         let first_new = context.run.last_serial + 1;
         let mut started = SmallVec::<[(Row, u32); 2]>::new();
         for start in
@@ -178,8 +179,7 @@ impl Scopes {
         let (Some(outer), true) = (plan.parent, start.trigger.accepts(arguments)) else { return };
         let (outer_keys, named) =
             (context.program.scopes[outer].layout.keys, Key::in_arguments(&start.trigger.keys, arguments));
-        self.select(outer, &start.parents, arguments, parents);
-        for &parent in parents.iter() {
+        for &parent in select(&self.tables[outer], &start.parents, arguments, parents) {
             let inherited = self.tables[outer].rows.values(parent)[..outer_keys].iter();
             let keys: SmallVec<[Value; 4]> =
                 inherited.chain((outer_keys..plan.layout.keys).map(|key| named.get(key))).cloned().collect();
@@ -188,12 +188,6 @@ impl Scopes {
                 started.push((self.create(scope, parent, key, context), start.shape));
             }
         }
-    }
-
-    fn select(&self, scope: usize, selector: &Selector, arguments: &[Value], selected: &mut Vec<Row>) {
-        selected.clear();
-        self.tables[scope].select(selector.lookup, Key::in_arguments(&selector.keys, arguments), selected);
-        self.tables[scope].oldest_first(selected);
     }
 
     #[inline(always)]
@@ -353,39 +347,43 @@ impl Scopes {
         values[..layout.keys].iter().cloned().collect()
     }
 
-    #[inline(always)]
-    pub fn warm(&self, routes: &[Route], arguments: &[Value]) {
-        for route in routes.iter().filter(|route| route.is_direct) {
+    pub fn warm<'a>(&self, deliveries: impl Iterator<Item = (&'a Route, &'a [Value])>) {
+        let mut hints = SmallVec::<[(&Table, u32); 256]>::new();
+        deliveries.filter(|(route, _)| route.is_direct).for_each(|(route, arguments)| {
             let table = &self.tables[route.scope];
-            let row = table.find(Key::in_arguments(&route.targets[0].selector.keys, arguments));
-            std::hint::black_box(row.map(|row| table.history.last_index(row)));
-        }
+            hints.push((table, table.prefetch_entry(Key::in_arguments(&route.targets[0].keys, arguments))));
+        });
+        hints.iter().for_each(|(table, hint)| table.prefetch_row(*hint));
     }
 }
 
 /// The hand-over to sliced scopes.
 impl Scopes {
+    #[inline(never)]
     fn deliver_to_slices(
         &mut self,
         route: &Route,
         accepts: impl Fn(&CompiledRule) -> bool,
         occurrence: &Occurrence,
-        parents: &mut Vec<Row>,
         context: &mut Context,
     ) {
-        let program = context.program;
-        let (Some(outer), Some(mut slices)) =
-            (program.scopes[route.scope].parent, self.slices[route.scope].take())
+        let (program, Self { tables, slices, selected, .. }) = (context.program, self);
+        let (Some(outer), Some(slices)) = (program.scopes[route.scope].parent, &mut slices[route.scope])
         else {
             return;
         };
+        let is_in_file = outer == 0 && tables[0].rows.len() == 1;
         // Every key that the event shows is seen before any of its rules runs.
         for is_running in [false, true] {
             for rule in route.rules.iter().filter(|rule| accepts(rule)) {
                 let target = &route.targets[rule.target];
-                self.select(outer, &target.selector, occurrence.arguments, parents);
-                for &row in parents.iter() {
-                    let parent = Parent::new(&self.tables, program, outer, row);
+                let parents = if is_in_file {
+                    &[0]
+                } else {
+                    select(&tables[outer], &target.selector, occurrence.arguments, selected)
+                };
+                for &row in parents {
+                    let parent = Parent::new(tables, program, outer, row);
                     match is_running {
                         false => slices.see(&parent, rule, occurrence, context),
                         true => slices.step(&parent, rule, target.shape, occurrence, context),
@@ -394,7 +392,6 @@ impl Scopes {
             }
         }
         slices.publish(context);
-        self.slices[route.scope] = Some(slices);
     }
 
     /// Fires `first`, and every other deadline of its scope at that time, whose reports go in order of age.
@@ -431,6 +428,20 @@ impl Scopes {
             }
         }
     }
+}
+
+/// The rows that agree with an event, oldest first.
+#[inline(never)]
+fn select<'a>(
+    table: &Table,
+    selector: &Selector,
+    arguments: &[Value],
+    selected: &'a mut Vec<Row>,
+) -> &'a [Row] {
+    selected.clear();
+    table.select(selector.lookup, Key::in_arguments(&selector.keys, arguments), selected);
+    table.oldest_first(selected);
+    selected
 }
 
 fn unreadable_argument(trigger: &Trigger, arguments: &[Value]) -> Option<Fault> {

@@ -1,5 +1,6 @@
 //! Runs a [`Program`]: takes each event through the scopes, then what it emitted, and fires the clocks.
 
+mod hashing;
 mod history;
 mod host;
 mod index;
@@ -7,6 +8,7 @@ mod instances;
 mod rows;
 mod run;
 mod slices;
+mod slots;
 mod table;
 mod timers;
 
@@ -157,11 +159,19 @@ impl Engine {
 
     /// Whether lookups miss the processor's caches often enough for [`Self::warm`] to pay.
     pub fn is_large(&self) -> bool {
-        self.run.instances > 20_000
+        self.run.instances > 30_000
     }
 
-    /// Touches the instances that events will need. In a tight loop, the cache misses overlap.
+    /// Starts fetching the instances that events will need, so that the cache misses overlap.
     pub fn warm<'a>(&self, events: impl Iterator<Item = Event<'a>>) {
-        events.for_each(|event| self.scopes.warm(&self.program.routes[event.id.index()], event.arguments));
+        let routes = |event: &Event| &self.program.routes[event.id.index()];
+        self.scopes
+            .warm(events.flat_map(|event| routes(&event).iter().map(move |route| (route, event.arguments))));
     }
+}
+
+#[inline(always)]
+fn prefetch<T>(value: &T) {
+    #[cfg(target_arch = "x86_64")]
+    safe_arch::prefetch_t0(value);
 }

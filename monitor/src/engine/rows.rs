@@ -109,6 +109,12 @@ impl Rows {
         Key::in_order(self.header(row).bound, self.values(row))
     }
 
+    #[inline(always)]
+    pub fn prefetch(&self, row: Row) {
+        super::prefetch(&self.headers[row as usize]);
+        self.values(row).first().into_iter().chain(self.values(row).last()).for_each(super::prefetch);
+    }
+
     pub fn live(&self) -> impl Iterator<Item = Row> {
         (0..self.end()).filter(|&row| self.header(row).serial != 0)
     }

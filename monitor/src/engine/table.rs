@@ -43,12 +43,26 @@ impl Table {
     pub fn find(&self, key: Key) -> Option<Row> {
         match &self.index {
             Some(index) => index.find(&self.rows, key),
-            None => self.scan(KeySet(u32::MAX), key).next(),
+            None => self.scan(KeySet(u32::MAX), key).first().copied(),
+        }
+    }
+
+    /// The first of two steps that bring a key's row into the cache. It returns a hint for the second.
+    #[inline(always)]
+    pub fn prefetch_entry(&self, key: Key) -> u32 {
+        self.index.as_ref().map_or(0, |index| index.prefetch(key))
+    }
+
+    #[inline(always)]
+    pub fn prefetch_row(&self, hint: u32) {
+        if let Some(row) = self.index.as_ref().and_then(|index| index.guess(hint)) {
+            self.rows.prefetch(row);
+            self.history.prefetch(row);
         }
     }
 
     /// Appends the rows that `key` selects, in no particular order.
-    #[inline]
+    #[inline(always)]
     pub fn select(&self, lookup: Lookup, key: Key, selected: &mut Vec<Row>) {
         match (lookup, &self.index) {
             (Lookup::Exact, _) => selected.extend(self.find(key)),
@@ -59,13 +73,16 @@ impl Table {
     }
 
     #[cold]
-    fn scan(&self, keys: KeySet, key: Key) -> impl Iterator<Item = Row> {
+    fn scan(&self, keys: KeySet, key: Key) -> Vec<Row> {
         let rows = &self.rows;
-        rows.live().filter(move |&row| {
-            rows.header(row).bound.among(keys) == key.bound && key.agrees_with(rows.values(row))
-        })
+        rows.live()
+            .filter(move |&row| {
+                rows.header(row).bound.among(keys) == key.bound && key.agrees_with(rows.values(row))
+            })
+            .collect()
     }
 
+    #[inline(always)]
     pub fn oldest_first(&self, rows: &mut Vec<Row>) {
         if rows.len() > 1 {
             rows.sort_unstable_by_key(|&row| self.rows.header(row).serial);

@@ -1,7 +1,7 @@
 //! The queue of clock deadlines.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, VecDeque};
 
 use pltrace_evaluator::{Time, Value};
 
@@ -30,7 +30,9 @@ impl Due {
 /// Nothing is taken out when a clock stops; such entries are skipped when due, or pruned when they pile up.
 #[derive(Default)]
 pub(super) struct Timers {
-    queue: BinaryHeap<Reverse<Due>>,
+    /// Deadlines mostly come in order, and then need no heap.
+    in_order: VecDeque<Due>,
+    out_of_order: BinaryHeap<Reverse<Due>>,
     pruned_length: usize,
 }
 
@@ -48,34 +50,47 @@ impl Timers {
             layout.deadlines.iter().zip(0..).filter(|(deadline, _)| wanted(deadline.clock_slot))
         {
             if let Value::Time(at) = rows.values(row)[deadline.slot] {
-                self.queue.push(Reverse(Due {
+                self.push(Due {
                     at,
                     scope: scope as u32,
                     serial: rows.header(row).serial,
                     deadline: position,
                     row,
-                }));
+                });
             }
+        }
+    }
+
+    fn push(&mut self, due: Due) {
+        match self.in_order.back() {
+            Some(last) if *last > due => self.out_of_order.push(Reverse(due)),
+            _ => self.in_order.push_back(due),
         }
     }
 
     #[inline(always)]
     pub fn next(&self) -> Option<&Due> {
-        self.queue.peek().map(|Reverse(due)| due)
+        self.in_order.front().into_iter().chain(self.out_of_order.peek().map(|Reverse(due)| due)).min()
     }
 
+    #[inline(always)]
     pub fn pop_if(&mut self, wanted: impl Fn(&Due) -> bool) -> Option<Due> {
-        self.next().is_some_and(wanted).then(|| self.queue.pop()).flatten().map(|Reverse(due)| due)
+        let next = *self.next().filter(|due| wanted(due))?;
+        self.in_order
+            .pop_front_if(|first| *first == next)
+            .or_else(|| self.out_of_order.pop().map(|Reverse(due)| due))
     }
 
+    #[inline(always)]
     pub fn prune(&mut self, stands: impl Fn(&Due) -> bool) {
-        if self.queue.len() > 2 * self.pruned_length + 1024 {
-            let mut standing = std::mem::take(&mut self.queue).into_vec();
-            standing.retain(|Reverse(due)| stands(due));
-            standing.sort_unstable();
+        if self.in_order.len() + self.out_of_order.len() > 4 * self.pruned_length + 1024 {
+            let mut standing = Vec::from(std::mem::take(&mut self.in_order));
+            standing.extend(self.out_of_order.drain().map(|Reverse(due)| due));
+            standing.retain(stands);
+            standing.sort();
             standing.dedup();
             self.pruned_length = standing.len();
-            self.queue = standing.into();
+            self.in_order = standing.into();
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::csv_rows::{Splitter, split_plain};
+use super::csv_rows::{Splitter, read_plain, split_plain};
 use super::lines::Lines;
 use super::names::{Names, position_of};
 use super::{Batch, Malformed, TraceOptions, cells};
@@ -83,6 +83,12 @@ impl Parser {
             }
             if layout.awaits_delimiter {
                 *layout = Layout::new(first_delimiter(lines.unread()), layout.header.take());
+            }
+            let style = (layout.delimiter, self.options.timed);
+            if layout.header.is_none()
+                && lines.take_each(batch, |text, start, batch| read_plain(text, start, style, names, batch))
+            {
+                continue;
             }
             if let Some(length) = split_plain(lines.unread(), layout.delimiter, &mut self.cells) {
                 let parsed = layout.row(

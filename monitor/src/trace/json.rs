@@ -5,11 +5,12 @@ use std::io::Read;
 use pltrace_evaluator::{Value, text_from_bytes};
 
 use super::json_fields::{Field, Kind, split, split_plain};
+use super::json_plain::read_plain;
 use super::lines::Lines;
 use super::names::{Names, position_of};
 use super::recording::{Mark, RECORDING_VERSION, Special, field_name};
 use super::{Batch, Malformed, TraceError, TraceOptions, cells};
-use crate::{Ending, EventType, Input, Parameter, ValueType};
+use crate::{Ending, EventType, Input, Parameter, Spec, ValueType};
 
 pub(super) struct Parser {
     reader: Reader,
@@ -23,6 +24,8 @@ struct Reader {
     time_field: String,
     /// The user named the time field, so a trace without it is a mistake.
     awaits_time: bool,
+    /// Neither field is renamed, and no parameter is called like one.
+    has_usual_names: bool,
     recording: Option<Recording>,
 }
 
@@ -63,11 +66,20 @@ impl<'a> Line<'a> {
 
 impl Parser {
     /// Reads a recording's first line, if the trace is one.
-    pub fn new<R: Read>(options: &TraceOptions, lines: &mut Lines<R>) -> Result<Self, TraceError> {
+    pub fn new<R: Read>(
+        spec: &Spec,
+        options: &TraceOptions,
+        lines: &mut Lines<R>,
+    ) -> Result<Self, TraceError> {
         let (event_field, time_field) =
             (options.event_field.clone(), options.time_field.clone().unwrap_or("time".into()));
-        let mut reader =
-            Reader { event_field, time_field, awaits_time: options.time_field.is_some(), recording: None };
+        let mut reader = Reader {
+            event_field,
+            time_field,
+            awaits_time: options.time_field.is_some(),
+            has_usual_names: false,
+            recording: None,
+        };
         while lines.unread().trim_ascii().is_empty() && lines.read_more()? {}
         if lines
             .unread()
@@ -90,8 +102,13 @@ impl Parser {
                 time_field: "time".into(),
                 awaits_time: false,
                 recording,
+                ..reader
             };
         }
+        let mut parameters = spec.events().flat_map(|event| &event.parameters);
+        reader.has_usual_names = reader.event_field == "event"
+            && !reader.awaits_time
+            && !parameters.any(|parameter| reader.is_stamp(parameter));
         Ok(Self { reader, fields: Vec::new(), text: Vec::new() })
     }
 
@@ -113,6 +130,11 @@ impl Parser {
         batch: &mut Batch,
     ) -> Result<(), Malformed> {
         while batch.has_room() {
+            if self.reader.has_usual_names
+                && lines.take_each(batch, |text, start, batch| read_plain(text, start, names, batch))
+            {
+                continue;
+            }
             if let Some(length) = split_plain(lines.unread(), &mut self.fields) {
                 let parsed =
                     self.reader.line(Line { text: lines.unread(), fields: &self.fields }, names, batch);
@@ -252,7 +274,7 @@ impl Reader {
 
 /// JSON has types of its own, which an untyped parameter keeps.
 #[inline(always)]
-fn read_into(
+pub(super) fn read_into(
     place: &mut Value,
     (text, kind): Cell,
     parameter: &Parameter,

@@ -7,8 +7,8 @@ use std::ops::Range;
 use serde::de::{Deserializer as _, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::Malformed;
 use super::lines::ending_length;
+use super::{Malformed, words};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
@@ -29,16 +29,12 @@ pub(super) struct Field {
 #[inline(always)]
 pub(super) fn split_plain(text: &[u8], fields: &mut Vec<Field>) -> Option<usize> {
     fields.clear();
-    let after_space = |at: usize| at + usize::from(text.get(at) == Some(&b' '));
     let expect = |at: usize, byte: u8| (text.get(at) == Some(&byte)).then_some(at + 1);
     let mut at = expect(0, b'{')?;
     loop {
-        let name = string(text, expect(after_space(at), b'"')?)?;
-        at = after_space(expect(name.end + 1, b':')?);
-        let (value, kind) = match expect(at, b'"') {
-            Some(start) => (string(text, start)?, Kind::String),
-            None => (at..at + literal_length(&text[at..])?, Kind::Other),
-        };
+        let name = string(text, expect(after_space(text, at), b'"')?)?;
+        at = after_space(text, expect(name.end + 1, b':')?);
+        let (value, kind) = value(text, at)?;
         at = value.end + usize::from(kind == Kind::String);
         fields.push(Field { name, value, kind });
         match text[at..] {
@@ -50,8 +46,29 @@ pub(super) fn split_plain(text: &[u8], fields: &mut Vec<Field>) -> Option<usize>
 }
 
 #[inline(always)]
+pub(super) fn after_space(text: &[u8], at: usize) -> usize {
+    at + usize::from(text.get(at) == Some(&b' '))
+}
+
+/// The plain value at `at`.
+#[inline(always)]
+pub(super) fn value(text: &[u8], at: usize) -> Option<(Range<usize>, Kind)> {
+    match text.get(at)? {
+        b'"' => Some((string(text, at + 1)?, Kind::String)),
+        _ => Some((at..at + literal_length(&text[at..])?, Kind::Other)),
+    }
+}
+
+#[inline(always)]
 fn string(text: &[u8], start: usize) -> Option<Range<usize>> {
-    let end = start + text[start..].iter().position(|&byte| byte == b'"' || byte == b'\\' || byte < b' ')?;
+    let mut end = start;
+    loop {
+        end = words::end_of_plain(text, end, b'\\')?;
+        if matches!(text[end], b'"' | b'\\' | ..b' ') {
+            break;
+        }
+        end += 1;
+    }
     (text[end] == b'"').then_some(start..end)
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use super::{Malformed, TraceError};
+use super::{Batch, Malformed, TraceError};
 use crate::limits;
 
 const READ_BYTES: usize = 128 << 10;
@@ -95,6 +95,24 @@ impl<R> Lines<R> {
     pub fn skip(&mut self, bytes: usize, lines: u64) {
         self.start += bytes;
         self.number += lines;
+    }
+
+    /// Takes lines into `batch` for as long as `read` can: it is given the text and where its line starts, and
+    /// returns where the next does. Returns whether any were taken.
+    #[inline(always)]
+    pub fn take_each(
+        &mut self,
+        batch: &mut Batch,
+        mut read: impl FnMut(&[u8], usize, &mut Batch) -> Option<usize>,
+    ) -> bool {
+        let (text, mut start, mut lines) = (self.unread(), 0, 0);
+        while batch.has_room()
+            && let Some(next) = read(text, start, batch)
+        {
+            (start, lines) = (next, lines + 1);
+        }
+        self.skip(start, lines);
+        lines > 0
     }
 
     /// The next whole line, without its ending.

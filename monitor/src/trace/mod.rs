@@ -21,10 +21,12 @@ mod csv;
 mod csv_rows;
 mod json;
 mod json_fields;
+mod json_plain;
 mod lines;
 mod monpoly;
 mod names;
 mod recording;
+mod words;
 
 use std::io::{self, Read};
 use std::path::Path;
@@ -102,7 +104,7 @@ impl<R: Read> Trace<R> {
     pub fn new(spec: &Spec, reader: R, options: &TraceOptions) -> Result<Self, TraceError> {
         let mut lines = Lines::new(reader)?;
         let parser = match options.format {
-            Format::JsonLines => Parser::Json(json::Parser::new(options, &mut lines)?),
+            Format::JsonLines => Parser::Json(json::Parser::new(spec, options, &mut lines)?),
             Format::Csv => Parser::Csv(csv::Parser::new(options)),
             Format::MonPoly => Parser::MonPoly(monpoly::Parser::default()),
         };

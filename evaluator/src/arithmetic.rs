@@ -20,7 +20,7 @@ pub enum Fault {
     TextTooLong,
     #[error("a value could not be read: {0}")]
     Unreadable(Unreadable),
-    #[error("a value had the wrong type; declare the types of the event's parameters")]
+    #[error("a value was null, or of a type that the operation cannot take")]
     WrongType,
 }
 

@@ -145,6 +145,16 @@ fn a_value_that_looks_like_a_header_is_not_one() {
 }
 
 #[test]
+fn a_parameter_called_pid_or_time_takes_any_value() {
+    let inputs = read_with(
+        "events { e(pid, time); }",
+        r#"{"event":"e","pid":"web","time":"noon"}"#,
+        Format::JsonLines,
+    );
+    assert_eq!(inputs.unwrap(), [r#"0 e[Text("web"), Text("noon")]"#]);
+}
+
+#[test]
 fn dates_have_one_reading_or_are_refused() {
     let at = |time: &str| {
         read_with(SPEC, format!("event;time\ntick;{time}"), Format::Csv).map(|inputs| inputs.concat())

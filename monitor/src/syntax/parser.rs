@@ -101,6 +101,10 @@ impl<'a> Parser<'a> {
                 "“" | "”" | "‘" | "’" => "use a straight quote: `\"`".into(),
                 "#" => "comments start with `//`".into(),
                 "→" => "write `->`".into(),
+                "++" | "--" => format!("write it after the variable: `n{}`", token.text),
+                "=" if !token.after_space && "*/%&|^".contains(self.previous().text) => {
+                    "write it out, as in `n := n * 2`".into()
+                }
                 "=" => "compare with `==`, assign with `:=`".into(),
                 _ => format!("put {what} here"),
             }),

@@ -108,13 +108,13 @@ pub(super) fn wrong_type(text: &[u8], parameter: &Parameter, event: &EventType) 
     } else {
         parameter.value_type.described()
     };
-    format!(
-        "field `{}` of `{}` must be {wanted}, but is {}{}",
-        parameter.name,
-        event.name,
-        excerpt(text),
-        separator_hint(text)
-    )
+    let hint = match separator_hint(text) {
+        "" if parameter.value_type == ValueType::Number => {
+            "; if it is text, declare the parameter as a `string`"
+        }
+        hint => hint,
+    };
+    format!("field `{}` of `{}` must be {wanted}, but is {}{hint}", parameter.name, event.name, excerpt(text))
 }
 
 #[cold]

@@ -174,7 +174,7 @@ impl Reader {
             line.fields.len() > event.parameters.len() + 1
                 || event.parameters.iter().any(|parameter| self.is_stamp(parameter))
         }) {
-            ids = self.stamp(line, batch)?;
+            ids = self.stamp(line, event, batch)?;
         }
         let Some(event) = event else { return self.other_line(line, name, names, batch) };
         for (place, parameter) in batch.arguments(event.parameters.len()).iter_mut().zip(&event.parameters) {
@@ -194,12 +194,26 @@ impl Reader {
         parameter.name == self.time_field || matches!(&*parameter.name, "pid" | "tid" | "event")
     }
 
-    fn stamp(&mut self, line: Line, batch: &mut Batch) -> Result<[u32; 2], Malformed> {
+    /// A field that is also a parameter, as a `pid` may be a name, is a stamp only if it reads as one.
+    fn stamp(
+        &mut self,
+        line: Line,
+        event: Option<&EventType>,
+        batch: &mut Batch,
+    ) -> Result<[u32; 2], Malformed> {
         let given = |cell: &Cell| *cell != (b"null", Kind::Other);
-        if let Some((text, _)) = line.get(&self.time_field).filter(given) {
-            (batch.time, self.awaits_time) = (cells::time(text)?, false);
+        let is_parameter = |field: &str| {
+            event.is_some_and(|event| event.parameters.iter().any(|parameter| parameter.name == field))
+        };
+        match line.get(&self.time_field).filter(given).map(|(text, _)| cells::time(text)) {
+            Some(Err(malformed)) if !is_parameter(&self.time_field) => return Err(malformed),
+            Some(Ok(time)) => (batch.time, self.awaits_time) = (time, false),
+            _ => {}
         }
-        let id = |field| line.exactly(field).filter(given).map_or(Ok(0), |(text, _)| cells::id(text, field));
+        let id = |field| {
+            let id = line.exactly(field).filter(given).map_or(Ok(0), |(text, _)| cells::id(text, field));
+            if is_parameter(field) { id.or(Ok(0)) } else { id }
+        };
         Ok([id("pid")?, id("tid")?])
     }
 

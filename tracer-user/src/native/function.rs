@@ -9,7 +9,7 @@ use super::ctype::CType;
 use super::dwarf::{DebugInfo, Definition, FunctionIndex};
 use super::image::{Address, Image, Symbol};
 use super::location::Location;
-use super::x86_64::abi;
+use super::x86_64::{abi, entry};
 
 /// One compiled copy of a function.
 pub struct Function<'a> {
@@ -111,8 +111,10 @@ impl<'a> Function<'a> {
         let written = |argument: &PatternArgument| {
             argument.written_type.as_ref().map(|written| CType::parse(&written.text, info))
         };
-        let declared =
-            self.definition.map(|definition| definition.parameters(self.entry)).unwrap_or_default();
+        let declared = self
+            .definition
+            .map(|definition| definition.parameters(&entry::untouched(image, self.entry)))
+            .unwrap_or_default();
         if let Some(extra) = pattern
             .arguments
             .get(declared.len())

@@ -1,6 +1,7 @@
 //! Finds every copy of the wanted functions, in one pass over the entries.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use gimli::AttributeValue;
@@ -148,7 +149,7 @@ impl<'a> Definition<'a> {
     }
 
     /// In the source's order, each with what the debug information says of its place on entry.
-    pub fn parameters(self, entry: Address) -> Vec<(CType<'a>, Option<Location>)> {
+    pub fn parameters(self, entry: &RangeInclusive<u64>) -> Vec<(CType<'a>, Option<Location>)> {
         let copies: Vec<_> = self.0.children_tagged(gimli::DW_TAG_formal_parameter).collect();
         let describe = |parameter: Entry<'a>| {
             let copy = copies.iter().find(|copy| copy.origins().any(|origin| origin.id() == parameter.id()));

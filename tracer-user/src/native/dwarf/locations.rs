@@ -1,5 +1,7 @@
 //! Where the debug information says that a parameter is when its function is entered.
 
+use std::ops::RangeInclusive;
+
 use gimli::{AttributeValue, Expression, Operation};
 use pltrace_common::x86_64::{REGISTERS, RSP};
 
@@ -12,7 +14,7 @@ use crate::native::x86_64::abi;
 
 impl<'a> Entry<'a> {
     /// None if it only gives a place that holds once the function has set up its frame.
-    pub(super) fn location_on_entry(self, Address(entry): Address) -> Option<Location> {
+    pub(super) fn location_on_entry(self, entry: &RangeInclusive<u64>) -> Option<Location> {
         if let Some(constant) = self.own(gimli::DW_AT_const_value) {
             return Some(constant_value(constant).map_or_else(Location::optimised_out, |value| {
                 Location::Value(Fetch::Constant(value as u64))
@@ -32,7 +34,9 @@ impl<'a> Entry<'a> {
                 let mut list = self.unit().attr_locations(list).ok()??;
                 while let Some(item) = list.next().ok()? {
                     // gcc writes an empty range for a place that the first instruction ends.
-                    if item.range.begin == entry || (item.range.begin..item.range.end).contains(&entry) {
+                    if entry.contains(&item.range.begin)
+                        || (item.range.begin..item.range.end).contains(entry.start())
+                    {
                         return self.evaluate(item.data);
                     }
                 }

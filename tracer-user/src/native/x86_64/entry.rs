@@ -3,6 +3,8 @@
 //! The kernel emulates a few instructions and single-steps the rest, which costs four times as much. So the
 //! probe moves on from the first instruction to an emulated one, where that provably changes nothing.
 
+use std::ops::RangeInclusive;
+
 use iced_x86::{
     Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
 };
@@ -65,6 +67,12 @@ impl EntrySite {
         }
         Self::first(entry)
     }
+}
+
+/// The addresses at which a function has done nothing yet. clang describes arguments only from after `endbr64`.
+pub fn untouched(image: &Image, Address(entry): Address) -> RangeInclusive<u64> {
+    let first = decode(image, &(entry..entry + 4)).and_then(|instructions| instructions.first().copied());
+    entry..=first.filter(|first| first.code() == Code::Endbr64).map_or(entry, |first| first.next_ip())
 }
 
 /// As in `push_setup_xol_ops` and `branch_setup_xol_ops` of the kernel's `arch/x86/kernel/uprobes.c`.

@@ -1,28 +1,26 @@
-//! Starts, finds, runs and ends the instances of every scope.
+//! Finds the instances that an event concerns, and runs their rules.
 
-use std::cell::Cell;
+mod lifetime;
+mod lineage;
+mod sliced;
 
-use pltrace_evaluator::{Fault, Operand, Time, Value};
+use pltrace_evaluator::{Fault, Operand, Value};
 use smallvec::SmallVec;
 
-use super::host::{Finding, Occurrence, Store};
-use super::rows::{Header, Key, Row};
-use super::run::{Context, Run, Subject};
-use super::slices::{Parent, Slices};
+use self::lineage::InstanceStore;
+pub(super) use self::lineage::{ancestor, may_have_missed_events};
+use super::host::{Finding, Occurrence};
+use super::rows::{Key, Row};
+use super::run::{Context, Subject};
+use super::slices::Slices;
 use super::table::Table;
 use super::timers::Due;
 use crate::Indexing;
 use crate::compile::{CompiledRule, Lookup, Program, Route, Selector, Start};
-use crate::model::{KeySet, ScopeKind, Trigger};
+use crate::model::{KeySet, Trigger};
 
 /// Up to this many instances, an event reaches them all, so that their histories are complete.
 pub(super) const FEW: usize = 4;
-
-/// A `foreach` keeps this many idle instances, and any for this many events, for the sake of their history.
-const KEPT_IDLE: usize = 1 << 16;
-
-/// It keeps more when an idle instance also tells that its state has been written.
-const KEPT_IDLE_WHEN_LATE: usize = 1 << 20;
 
 pub(super) struct Scopes {
     /// By scope. A sliced scope's is empty.
@@ -277,60 +275,6 @@ impl Scopes {
         context.run.results.findings = findings;
     }
 
-    #[inline(always)]
-    fn create(&mut self, scope: usize, parent: Row, key: Key, context: &mut Context) -> Row {
-        let plan = &context.program.scopes[scope];
-        if plan.is_forgettable && self.tables[scope].rows.len() > KEPT_IDLE {
-            self.forget_idle(scope, context);
-        }
-        let header = Header { serial: context.run.new_serial(), parent, bound: key.bound };
-        let keys = plan.layout.keys;
-        let row = self.tables[scope].insert(header, |slot| {
-            if slot < keys { key.get(slot) } else { &plan.layout.initial[slot - keys] }
-        });
-        for &(child, _) in &plan.children {
-            if let Some(slices) = &mut self.slices[child] {
-                slices.open(&Parent::new(&self.tables, context.program, scope, row), context);
-            }
-        }
-        row
-    }
-
-    /// Looks at two rows for each one made, so that memory follows the keys in use without a full scan.
-    #[inline(never)]
-    fn forget_idle(&mut self, scope: usize, context: &mut Context) {
-        let layout = &context.program.scopes[scope].layout;
-        for _ in 0..2 {
-            let Table { rows, history, .. } = &self.tables[scope];
-            let row = self.sweeps[scope];
-            self.sweeps[scope] = (row + 1) % rows.end();
-            let state = &rows.values(row)[layout.keys..layout.marks.start];
-            if rows.header(row).serial != 0
-                && (layout.marks.is_empty() || rows.len() > KEPT_IDLE_WHEN_LATE)
-                && state.iter().zip(&layout.initial).all(|(value, initial)| value.is_identical(initial))
-                && history.last_index(row) + (KEPT_IDLE as u64) < context.run.index
-            {
-                self.end(scope, row, context.program, context.run);
-            }
-        }
-    }
-
-    /// Ends an instance and its inner ones.
-    fn end(&mut self, scope: usize, row: Row, program: &Program, run: &mut Run) {
-        for &(child, lookup) in &program.scopes[scope].children {
-            let key = self.tables[scope].rows.key(row);
-            if let Some(slices) = &mut self.slices[child] {
-                slices.close(key, run);
-                continue;
-            }
-            let mut children = Vec::new();
-            self.tables[child].select(lookup, key, &mut children);
-            children.into_iter().for_each(|inner| self.end(child, inner, program, run));
-        }
-        self.tables[scope].remove(row);
-        run.instances -= 1;
-    }
-
     pub fn stands(&self, due: &Due, program: &Program) -> bool {
         let scope = due.scope as usize;
         match &self.slices[scope] {
@@ -354,79 +298,6 @@ impl Scopes {
             hints.push((table, table.prefetch_entry(Key::in_arguments(&route.targets[0].keys, arguments))));
         });
         hints.iter().for_each(|(table, hint)| table.prefetch_row(*hint));
-    }
-}
-
-/// The hand-over to sliced scopes.
-impl Scopes {
-    #[inline(never)]
-    fn deliver_to_slices(
-        &mut self,
-        route: &Route,
-        accepts: impl Fn(&CompiledRule) -> bool,
-        occurrence: &Occurrence,
-        context: &mut Context,
-    ) {
-        let (program, Self { tables, slices, selected, .. }) = (context.program, self);
-        let (Some(outer), Some(slices)) = (program.scopes[route.scope].parent, &mut slices[route.scope])
-        else {
-            return;
-        };
-        let is_in_file = outer == 0 && tables[0].rows.len() == 1;
-        // Every key that the event shows is seen before any of its rules runs.
-        for is_running in [false, true] {
-            for rule in route.rules.iter().filter(|rule| accepts(rule)) {
-                let target = &route.targets[rule.target];
-                let parents = if is_in_file {
-                    &[0]
-                } else {
-                    select(&tables[outer], &target.selector, occurrence.arguments, selected)
-                };
-                for &row in parents {
-                    let parent = Parent::new(tables, program, outer, row);
-                    match is_running {
-                        false => slices.see(&parent, rule, occurrence, context),
-                        true => slices.step(&parent, rule, target.shape, occurrence, context),
-                    }
-                }
-            }
-        }
-        slices.publish(context);
-    }
-
-    /// Fires `first`, and every other deadline of its scope at that time, whose reports go in order of age.
-    pub fn fire_slices(&mut self, first: Due, context: &mut Context) {
-        let (scope, program) = (first.scope as usize, context.program);
-        let (Some(outer), Some(slices)) = (program.scopes[scope].parent, &mut self.slices[scope]) else {
-            return;
-        };
-        let mut batch = vec![first];
-        batch.extend(std::iter::from_fn(|| {
-            context.run.timers.pop_if(|due| (due.at, due.scope) == (first.at, first.scope))
-        }));
-        batch.sort_by_key(|due| due.deadline);
-        for due in batch {
-            let parent = slices
-                .stands(&due, program)
-                .then(|| slices.key_of(&due, program).on(KeySet::first(program.scopes[outer].layout.keys)));
-            if let Some(row) = parent.and_then(|key| self.tables[outer].find(key)) {
-                slices.fire(&Parent::new(&self.tables, program, outer, row), &due, context);
-            }
-        }
-        slices.publish(context);
-    }
-
-    /// Tells the slices that replay the past that every deadline before `reached` has fired.
-    pub fn note_time(&mut self, reached: (Time, u32), program: &Program, run: &mut Run) {
-        for (slices, plan) in self.slices.iter_mut().zip(&program.scopes) {
-            if let (Some(slices), Some(outer), false) =
-                (slices, plan.parent, plan.layout.deadlines.is_empty())
-            {
-                let parents =
-                    self.tables[outer].rows.live().map(|row| Parent::new(&self.tables, program, outer, row));
-                slices.note_time(parents, reached, run);
-            }
-        }
     }
 }
 
@@ -463,90 +334,5 @@ fn warn_of_unroutable(route: &Route, occurrence: &Occurrence, context: &mut Cont
     {
         let scope = context.spec.locate(context.program.model.scopes[route.scope].span);
         context.fault(&scope.to_string().into(), fault, false, occurrence);
-    }
-}
-
-/// An instance and those around it, innermost first.
-pub(super) fn lineage<'a>(
-    tables: &'a [Table],
-    program: &'a Program,
-    instance: (usize, Row),
-) -> impl Iterator<Item = (usize, Row)> {
-    std::iter::successors(Some(instance), |&(scope, row)| {
-        Some((program.scopes[scope].parent?, tables[scope].rows.header(row).parent))
-    })
-}
-
-pub(super) fn ancestor(
-    tables: &[Table],
-    program: &Program,
-    instance: (usize, Row),
-    depth: u8,
-) -> (usize, Row) {
-    let is_wanted = |&(scope, _): &(usize, Row)| program.model.scopes[scope].depth == depth;
-    lineage(tables, program, instance).find(is_wanted).expect("a rule reads only the scopes around its own")
-}
-
-/// Whether events that were lost could have changed what a rule of this instance does.
-pub(super) fn may_have_missed_events(
-    tables: &[Table],
-    program: &Program,
-    run: &Run,
-    instance: (usize, Row),
-    reads_state: bool,
-) -> bool {
-    let shallowest_read = program.scopes[instance.0].shallowest_state_read;
-    run.unsure_serial > 0
-        && lineage(tables, program, instance).any(|(id, row)| {
-            let scope = &program.model.scopes[id];
-            match scope.kind {
-                // It could have ended in the gap, too.
-                ScopeKind::Upon(_) => tables[id].rows.header(row).serial <= run.unsure_serial,
-                // These stand for the whole trace, so their state has lived through every gap.
-                _ if id == instance.0 => reads_state,
-                _ => scope.depth >= shallowest_read,
-            }
-        })
-}
-
-struct InstanceStore<'a> {
-    values: &'a mut [Value],
-    outer: &'a mut [Table],
-    program: &'a Program,
-    scope: usize,
-    parent: Row,
-}
-
-impl InstanceStore<'_> {
-    fn ancestor(&self, depth: u8) -> (usize, Row) {
-        ancestor(
-            self.outer,
-            self.program,
-            (self.program.scopes[self.scope].parent.unwrap_or_default(), self.parent),
-            depth,
-        )
-    }
-}
-
-impl Store for InstanceStore<'_> {
-    #[inline(always)]
-    fn own(&self, slot: usize, _: &Cell<bool>) -> &Value {
-        &self.values[slot]
-    }
-
-    #[inline(always)]
-    fn own_mut(&mut self, slot: usize) -> &mut Value {
-        &mut self.values[slot]
-    }
-
-    fn outer(&self, depth: u8, slot: usize) -> &Value {
-        let (scope, row) = self.ancestor(depth);
-        &self.outer[scope].rows.values(row)[slot]
-    }
-
-    fn outer_mut(&mut self, depth: u8, slot: usize) -> &mut Value {
-        let (scope, row) = self.ancestor(depth);
-        self.outer[scope].wake(row);
-        &mut self.outer[scope].rows.values_mut(row)[slot]
     }
 }

@@ -22,7 +22,9 @@ impl KeyHasher {
     #[inline(always)]
     pub fn hash(&self, key: Key) -> u32 {
         let mut state = State { hasher: self, hash: self.seeds[0] };
-        key.bound.iter().for_each(|position| key.get(position).hash(&mut state));
+        for position in key.bound.iter() {
+            key.get(position).hash(&mut state);
+        }
         state.write_u64(key.bound.0.into());
         state.hash as u32
     }

@@ -3,6 +3,7 @@
 use super::hashing::KeyHasher;
 use super::rows::{Key, Row, Rows};
 use super::slots::Slots;
+use crate::compile::Lookup;
 use crate::model::KeySet;
 
 const NONE: Row = Row::MAX;
@@ -43,18 +44,20 @@ impl Index {
         })
     }
 
-    /// Starts fetching the entry of `key`, and returns what [`Self::guess`] needs.
+    /// Starts fetching the entry of `key`, and returns its table and its hash.
     #[inline(always)]
-    pub fn prefetch(&self, key: Key) -> u32 {
-        let hash = self.hasher.hash(key);
-        self.exact.prefetch(hash);
-        hash
+    pub fn prefetch(&self, lookup: Lookup, key: Key) -> (&Slots, u32) {
+        let (slots, hash) = (
+            if let Lookup::Group(group) = lookup { &self.groups[group].heads } else { &self.exact },
+            self.hasher.hash(key),
+        );
+        slots.prefetch(hash);
+        (slots, hash)
     }
 
-    /// The row that nearly always is the one whose key has this hash.
     #[inline(always)]
-    pub fn guess(&self, hash: u32) -> Option<Row> {
-        self.exact.find(hash, |_| true)
+    pub fn prefetch_links(&self, row: Row) {
+        self.groups.iter().for_each(|group| super::prefetch(&group.links[row as usize]));
     }
 
     /// Appends the rows of a group whose keys in that group are exactly `key`.

@@ -42,7 +42,13 @@ impl<'a> Key<'a> {
     /// Whether each of its values is the one in `row`.
     #[inline(always)]
     pub fn agrees_with(self, row: &[Value]) -> bool {
-        self.bound.iter().all(|key| *self.get(key) == row[key])
+        // Unlike `all`, a plain loop is always inlined.
+        for key in self.bound.iter() {
+            if *self.get(key) != row[key] {
+                return false;
+            }
+        }
+        true
     }
 }
 

@@ -5,6 +5,7 @@ use pltrace_evaluator::Value;
 use super::history::History;
 use super::index::Index;
 use super::rows::{Header, Key, Row, Rows};
+use super::slots::Slots;
 use crate::Indexing;
 use crate::compile::Lookup;
 use crate::model::KeySet;
@@ -15,6 +16,24 @@ pub(super) struct Table {
     groups: Vec<KeySet>,
     /// The plain strategy has none, and looks at every row.
     index: Option<Index>,
+}
+
+/// A lookup that is about to be made: its hash table and its hash.
+pub(super) struct Hint<'a> {
+    table: &'a Table,
+    entry: Option<(&'a Slots, u32)>,
+}
+
+impl Hint<'_> {
+    #[inline(always)]
+    pub fn prefetch_row(&self) {
+        // The first entry with the hash is nearly always the right one.
+        if let Some(row) = self.entry.and_then(|(slots, hash)| slots.find(hash, |_| true)) {
+            self.table.rows.prefetch(row);
+            self.table.history.prefetch(row);
+            self.table.index.iter().for_each(|index| index.prefetch_links(row));
+        }
+    }
 }
 
 impl Table {
@@ -47,18 +66,10 @@ impl Table {
         }
     }
 
-    /// The first of two steps that bring a key's row into the cache. It returns a hint for the second.
+    /// The first of two steps that bring a key's row into the cache. [`Hint::prefetch_row`] is the second.
     #[inline(always)]
-    pub fn prefetch_entry(&self, key: Key) -> u32 {
-        self.index.as_ref().map_or(0, |index| index.prefetch(key))
-    }
-
-    #[inline(always)]
-    pub fn prefetch_row(&self, hint: u32) {
-        if let Some(row) = self.index.as_ref().and_then(|index| index.guess(hint)) {
-            self.rows.prefetch(row);
-            self.history.prefetch(row);
-        }
+    pub fn prefetch_entry(&self, lookup: Lookup, key: Key) -> Hint<'_> {
+        Hint { table: self, entry: self.index.as_ref().map(|index| index.prefetch(lookup, key)) }
     }
 
     /// Appends the rows that `key` selects, in no particular order.

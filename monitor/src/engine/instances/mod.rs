@@ -13,7 +13,7 @@ use super::host::{Finding, Occurrence};
 use super::rows::{Key, Row};
 use super::run::{Context, Subject};
 use super::slices::Slices;
-use super::table::Table;
+use super::table::{Hint, Table};
 use super::timers::Due;
 use crate::Indexing;
 use crate::compile::{CompiledRule, Lookup, Program, Route, Selector, Start};
@@ -292,12 +292,24 @@ impl Scopes {
     }
 
     pub fn warm<'a>(&self, deliveries: impl Iterator<Item = (&'a Route, &'a [Value])>) {
-        let mut hints = SmallVec::<[(&Table, u32); 256]>::new();
-        deliveries.filter(|(route, _)| route.is_direct).for_each(|(route, arguments)| {
-            let table = &self.tables[route.scope];
-            hints.push((table, table.prefetch_entry(Key::in_arguments(&route.targets[0].keys, arguments))));
+        let mut hints = SmallVec::<[Hint; 512]>::new();
+        deliveries.for_each(|(route, arguments)| match &self.slices[route.scope] {
+            Some(slices) => route
+                .rules
+                .iter()
+                .take(1)
+                .for_each(|rule| slices.prefetch_entries(rule, arguments, &mut hints)),
+            None => {
+                let Some(Selector { keys, lookup }) = route.targets.first().map(|target| &target.selector)
+                else {
+                    return;
+                };
+                hints.push(
+                    self.tables[route.scope].prefetch_entry(*lookup, Key::in_arguments(keys, arguments)),
+                );
+            }
         });
-        hints.iter().for_each(|(table, hint)| table.prefetch_row(*hint));
+        hints.iter().for_each(Hint::prefetch_row);
     }
 }
 

@@ -19,7 +19,7 @@ use super::host::{Finding, Occurrence};
 use super::instances::{ancestor, may_have_missed_events};
 use super::rows::{Key, Row};
 use super::run::{Context, Report, Run, Subject};
-use super::table::Table;
+use super::table::{Hint, Table};
 use super::timers::Due;
 use crate::compile::slicing::Step;
 use crate::compile::{CompiledRule, Program};
@@ -142,6 +142,21 @@ impl Slices {
         match &mut self.strategy {
             Strategy::Shared(shared) => shared.step(&mut self.common, job, key, context),
             Strategy::Replayed(replayed) => replayed.step(&mut self.common, job, key, context),
+        }
+    }
+
+    /// Starts fetching what a rule will look up first.
+    #[inline(always)]
+    pub fn prefetch_entries<'a>(
+        &'a self,
+        rule: &CompiledRule,
+        arguments: &[Value],
+        hints: &mut impl Extend<Hint<'a>>,
+    ) {
+        if let (Some(step), Strategy::Shared(shared)) = (&rule.step, &self.strategy) {
+            let key = Key::in_arguments(&rule.trigger.keys, arguments);
+            hints.extend(step.shown.map(|shown| self.common.seen.prefetch_entry(shown, key)));
+            hints.extend([shared.prefetch_entry(step, key)]);
         }
     }
 

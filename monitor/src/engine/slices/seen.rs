@@ -7,9 +7,10 @@ use pltrace_evaluator::Value;
 use super::binding::Binding;
 use super::remove_under;
 use crate::Indexing;
+use crate::compile::Lookup;
 use crate::engine::rows::{Header, Key};
 use crate::engine::run::Run;
-use crate::engine::table::Table;
+use crate::engine::table::{Hint, Table};
 use crate::model::KeySet;
 
 /// When a combination became complete, then when each of its parts up to then was first seen.
@@ -37,6 +38,11 @@ impl Seen {
             table.insert(header, |slot| if key.bound.has(slot) { key.get(slot) } else { &Value::Null });
         }
         is_new
+    }
+
+    #[inline(always)]
+    pub fn prefetch_entry(&self, shown: usize, key: Key) -> Hint<'_> {
+        self.tables[shown].1.prefetch_entry(Lookup::Exact, key)
     }
 
     pub fn close(&mut self, parent: Key, run: &mut Run) {

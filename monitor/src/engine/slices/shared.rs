@@ -10,14 +10,14 @@ use pltrace_evaluator::{Code, Value};
 
 use super::binding::Binding;
 use super::{Common, Job, Parent, has_news, remove_under};
-use crate::compile::slicing::SlicePlan;
+use crate::compile::slicing::{SlicePlan, Step};
 use crate::compile::{Layout, Lookup, Program, ScopePlan};
 use crate::engine::history::DEPTH;
 use crate::engine::host::{Finding, Store};
 use crate::engine::instances::FEW;
 use crate::engine::rows::{Header, Key, Row};
 use crate::engine::run::{Context, Run};
-use crate::engine::table::Table;
+use crate::engine::table::{Hint, Table};
 use crate::engine::timers::Due;
 use crate::model::KeySet;
 use crate::{Indexing, PastEvent};
@@ -68,6 +68,13 @@ impl Shared {
 
     pub fn table_of(&self, due: &Due, plan: &ScopePlan) -> &Table {
         &self.trees[self.facet_of[plan.layout.deadlines[due.deadline as usize].slot]].table
+    }
+
+    /// Starts fetching the entry that a rule's lookup will begin at.
+    #[inline(always)]
+    pub fn prefetch_entry(&self, step: &Step, key: Key) -> Hint<'_> {
+        let lookup = step.partial.as_ref().map_or(Lookup::Exact, |partial| Lookup::Group(partial.group));
+        self.trees[step.facets[0]].table.prefetch_entry(lookup, key)
     }
 
     pub fn expire(&mut self, due: &Due, plan: &ScopePlan) {

@@ -165,7 +165,8 @@ impl Planner {
         let returns = returns::choose(image, flow, may_prefer_trampoline, hazard).map_err(|reason| {
             request.error(&format!("can end in a jump to unknown code, and a return probe could crash the program, since {reason}")).help("use its entry, or the return of a function that calls it")
         })?;
-        let exits = if let Returns::Instructions(exits) = &returns { exits.clone() } else { Vec::new() };
+        let uses_trampoline = returns == Returns::Trampoline;
+        let exits = if uses_trampoline { Vec::new() } else { flow.returns.clone() };
         let mut kept = vec![if exits.iter().any(|&(_, is_shared)| is_shared) {
             FRAME.load(8)
         } else {
@@ -184,15 +185,7 @@ impl Planner {
             );
         }
         self.calls += 1;
-        Ok((
-            Call {
-                request,
-                number: self.calls,
-                kept,
-                uses_trampoline: matches!(returns, Returns::Trampoline),
-            },
-            exits,
-        ))
+        Ok((Call { request, number: self.calls, kept, uses_trampoline }, exits))
     }
 
     fn add_site(

@@ -1,5 +1,6 @@
 //! Decides which file of which target each pattern means, and what it takes from each call there.
 
+use std::cell::LazyCell;
 use std::collections::HashMap;
 use std::fs::File;
 
@@ -64,9 +65,12 @@ pub fn resolve(spec: &Spec, targets: &[Target]) -> Result<Native> {
             .iter()
             .flat_map(|&target| &targets[target].files)
             .filter_map(|file| images.get(&file.identity));
-        let hazard =
-            || super::returns::hazard(neighbours.clone(), users.iter().map(|&target| &targets[target]));
-        diagnostics.extend(planner.add_file(image, file.file.try_clone()?, &users, &requests, &hazard));
+        // This reads the symbols of every loaded file, so it is done once, and only if a return needs it.
+        let hazard = LazyCell::new(|| {
+            super::returns::hazard(neighbours, users.iter().map(|&target| &targets[target]))
+        });
+        diagnostics
+            .extend(planner.add_file(image, file.file.try_clone()?, &users, &requests, &|| hazard.clone()));
     }
     Unresolved::check(spec, diagnostics)?;
     let names = wanted

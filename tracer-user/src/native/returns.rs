@@ -4,14 +4,14 @@
 //! that unwinds through the call or switches stacks in it. Probes on the `ret` instructions change nothing,
 //! but cost more, and miss a tail call to an unknown function.
 
-use super::image::{Address, Image};
+use super::image::Image;
 use super::x86_64::flow::Flow;
 use crate::target::Target;
 
+#[derive(PartialEq)]
 pub enum Returns {
     Trampoline,
-    /// Each with whether it is in another function, reached by a tail call.
-    Instructions(Vec<(Address, bool)>),
+    Instructions,
 }
 
 /// Fails with the reason why neither way will do.
@@ -24,17 +24,18 @@ pub fn choose(
     let has_unknown_exit = flow.has_unknown_exit;
     let wants_trampoline = has_unknown_exit || may_prefer_trampoline && flow.is_self_contained(image);
     if !wants_trampoline {
-        return Ok(Returns::Instructions(flow.returns.clone()));
+        return Ok(Returns::Instructions);
     }
     match hazard() {
         Hazard::None => Ok(Returns::Trampoline),
         Hazard::DuringCalls(_) if !has_unknown_exit => Ok(Returns::Trampoline),
-        _ if !has_unknown_exit => Ok(Returns::Instructions(flow.returns.clone())),
+        _ if !has_unknown_exit => Ok(Returns::Instructions),
         Hazard::DuringCalls(reason) | Hazard::Always(reason) => Err(reason),
     }
 }
 
 /// Why the trampoline could harm a process.
+#[derive(Clone)]
 pub enum Hazard {
     None,
     /// Only if the function calls other code.

@@ -76,7 +76,7 @@ impl Comparison {
         match (self, readable(left)?, readable(right)?) {
             (Self::Equal, ..) => Ok(left == right),
             (Self::NotEqual, ..) => Ok(left != right),
-            (_, Value::Text(left), Value::Text(right)) => Ok(self.accepts(left.cmp(right))),
+            (_, Value::Text(left), Value::Text(right)) => Ok(self.accepts(str::cmp(left, right))),
             _ => order_numbers(left, right).map(|order| self.accepts(order)).ok_or(Fault::WrongType),
         }
     }

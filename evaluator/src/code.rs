@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Binary, Comparison, Unary, Value};
+use crate::{Binary, Comparison, Time, Unary, Value};
 
 /// One rule's condition and actions.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -160,6 +160,11 @@ pub enum Op {
     },
     Stop {
         clock: Variable,
+    },
+    /// Takes the time that is `after` from now.
+    Deadline {
+        to: Variable,
+        after: Time,
     },
     Elapsed {
         to: Variable,

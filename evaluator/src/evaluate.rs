@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::arithmetic::{readable, truth};
 use crate::{
-    Clock, Code, Context, Effect, Fault, MAX_TEXT_BYTES, Map, Op, Operand, Path, Time, Value, Variable,
+    Binary, Clock, Code, Context, Effect, Fault, MAX_TEXT_BYTES, Map, Op, Operand, Path, Progress, Quick,
+    Time, Value, Variable,
 };
 
 /// The instance and the event that a rule runs on.
@@ -59,12 +60,25 @@ pub struct Evaluator {
 }
 
 impl Evaluator {
+    /// Runs a rule from the operation at `next`: zero, or where [`Self::run_quickly`] stopped.
     #[inline(always)]
-    pub fn run(&mut self, code: &Code, host: &mut impl Host) -> Outcome {
+    pub fn run(&mut self, code: &Code, next: usize, host: &mut impl Host) -> Outcome {
         if self.locals.len() < code.locals as usize {
             self.locals.resize(code.locals as usize, Value::Null);
         }
-        Frame { evaluator: self, code, host }.run_from(0).unwrap_or_else(Outcome::Stopped)
+        Frame { evaluator: self, code, host }.run_from(next).unwrap_or_else(Outcome::Stopped)
+    }
+
+    /// Runs as much as needs no host. [`Self::run`] must go on from there, unless it is finished.
+    #[inline(always)]
+    pub fn run_quickly(
+        &mut self,
+        quick: &Quick,
+        own: &mut [Value],
+        arguments: &[Value],
+        now: Time,
+    ) -> Progress {
+        quick.run(own, arguments, now, &mut self.locals)
     }
 
     #[cold]
@@ -162,6 +176,9 @@ impl<H: Host> Frame<'_, H> {
                 self.write(clock, Value::Clock(Clock::Running { since: self.host.now() }));
                 self.host.clock_started(clock);
             }
+            Op::Deadline { to, after } => {
+                self.write(to, Binary::Add.apply(&self.host.now().into(), &after.into())?)
+            }
             Op::Stop { clock } => {
                 self.write(clock, Value::Clock(Clock::Stopped { elapsed: self.elapsed(clock)? }))
             }
@@ -219,7 +236,7 @@ impl<H: Host> Frame<'_, H> {
             }
             self.host.changed();
         }
-        *variable(&mut self.evaluator.locals, self.host, to) = value;
+        variable(&mut self.evaluator.locals, self.host, to).set(value);
     }
 
     fn gather(&mut self, operands: &[Operand]) -> Result<(), Fault> {

@@ -10,16 +10,24 @@ extern crate alloc;
 
 mod arithmetic;
 mod code;
+mod escape;
 mod evaluate;
 mod map;
+mod progress;
+mod quick;
 mod text;
 mod time;
+mod transitions;
 mod value;
 
 pub use arithmetic::{Binary, Comparison, Fault, MAX_TEXT_BYTES, Unary};
 pub use code::{Code, Context, Effect, Op, Operand, Path, Variable};
+pub use escape::{Printable, text_from_bytes};
 pub use evaluate::{Evaluator, Host, Outcome, Paused};
 pub use map::Map;
-pub use text::{Printable, text_from_bytes};
+pub use progress::{Progress, Trail};
+pub use quick::Quick;
+pub use text::Text;
 pub use time::Time;
+pub use transitions::Transitions;
 pub use value::{Clock, Object, Process, Unreadable, Value};

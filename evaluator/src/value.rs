@@ -6,9 +6,8 @@ use core::fmt;
 use core::hash::{Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
-use smol_str::SmolStr;
 
-use crate::{Map, Time};
+use crate::{Map, Text, Time};
 
 /// A value of the spec language. Equality is the language's `==`: numbers compare by value.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -23,7 +22,7 @@ pub enum Value {
     Float(f64),
     /// A `float` that came from a time or a duration, and so is still exact.
     Time(Time),
-    Text(SmolStr),
+    Text(Text),
     Object(Object),
     Clock(Clock),
     Map(Map),
@@ -117,23 +116,65 @@ impl Value {
     /// Whether no rule could tell the two apart. `1` and `1.0` are equal, but divide differently.
     #[inline]
     pub fn is_identical(&self, other: &Self) -> bool {
-        self == other && core::mem::discriminant(self) == core::mem::discriminant(other)
+        core::mem::discriminant(self) == core::mem::discriminant(other) && self == other
     }
 
-    /// `*self = other.clone()`, without the general case's calls where both are plain.
+    #[inline(always)]
+    pub fn owns_memory(&self) -> bool {
+        matches!(self, Self::Map(_) | Self::Tuple(_))
+            || matches!(self, Self::Text(text) if text.owns_memory())
+    }
+
+    /// `*self = value`, without the call that would find out that there is nothing to free.
+    #[inline(always)]
+    pub fn set(&mut self, value: Self) {
+        if let (Self::Int(to), Self::Int(from)) = (&mut *self, &value) {
+            *to = *from;
+            return core::mem::forget(value);
+        }
+        if self.owns_memory() {
+            self.release();
+        }
+        core::mem::forget(core::mem::replace(self, value));
+    }
+
+    #[inline(never)]
+    fn release(&mut self) {
+        *self = Self::Null;
+    }
+
+    /// `*self = other.clone()`, without any call where both are plain.
     #[inline(always)]
     pub fn assign(&mut self, other: &Self) {
+        if let Self::Int(int) = *other {
+            return self.set(Self::Int(int));
+        }
+        self.set(match other {
+            Self::Null => Self::Null,
+            Self::Boolean(boolean) => Self::Boolean(*boolean),
+            Self::Time(time) => Self::Time(*time),
+            Self::Text(text) => Self::Text(text.clone()),
+            Self::Object(object) => Self::Object(*object),
+            Self::Clock(clock) => Self::Clock(*clock),
+            _ => other.clone(),
+        });
+    }
+
+    #[inline(never)]
+    fn equals_other_than_int(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Int(to), Self::Int(from)) => *to = *from,
-            (Self::Boolean(to), Self::Boolean(from)) => *to = *from,
-            (to, from) => *to = from.clone(),
+            (Self::Text(left), Self::Text(right)) => left == right,
+            (Self::Object(left), Self::Object(right)) => left == right,
+            (Self::Time(left), Self::Time(right)) => left == right,
+            _ => self.equals_slowly(other),
         }
     }
 
+    #[inline(never)]
     fn equals_slowly(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Null, Self::Null) => true,
-            (Self::Object(left), Self::Object(right)) => left == right,
+            (Self::Boolean(left), Self::Boolean(right)) => left == right,
             (Self::Clock(left), Self::Clock(right)) => left == right,
             (Self::Map(left), Self::Map(right)) => left == right,
             (Self::Tuple(left), Self::Tuple(right)) => left == right,
@@ -142,6 +183,7 @@ impl Value {
         }
     }
 
+    #[inline(never)]
     fn hash_slowly<H: Hasher>(&self, state: &mut H) {
         // Numbers that are equal must hash alike, whichever variant holds them.
         let hash_time = |time: Time, state: &mut H| match time.nanos % Time::NANOS_PER_SECOND {
@@ -172,9 +214,7 @@ impl PartialEq for Value {
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Int(left), Self::Int(right)) => left == right,
-            (Self::Boolean(left), Self::Boolean(right)) => left == right,
-            (Self::Text(left), Self::Text(right)) => left == right,
-            _ => self.equals_slowly(other),
+            _ => self.equals_other_than_int(other),
         }
     }
 }
@@ -184,10 +224,10 @@ impl Eq for Value {}
 impl Hash for Value {
     #[inline(always)]
     fn hash<H: Hasher>(&self, state: &mut H) {
-        match self {
-            Self::Int(int) => state.write_i64(*int),
-            _ => self.hash_slowly(state),
+        if let Self::Int(int) = self {
+            return state.write_i64(*int);
         }
+        if let Self::Text(text) = self { text.hash(state) } else { self.hash_slowly(state) }
     }
 }
 

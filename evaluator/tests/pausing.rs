@@ -55,7 +55,9 @@ fn another_evaluator_resumes_a_serialised_rule() {
     ];
     let (code, mut host) =
         (Code { ops, constants: vec![5.into()], locals: 2 }, OneVariable(Value::Map(Map::default())));
-    let Outcome::Paused(paused) = Evaluator::default().run(&code, &mut host) else { panic!("it must pause") };
+    let Outcome::Paused(paused) = Evaluator::default().run(&code, 0, &mut host) else {
+        panic!("it must pause")
+    };
     assert_eq!(paused.arguments, [25.into()]);
 
     let sent = serde_json::to_string(&(code, paused, host.0)).unwrap();

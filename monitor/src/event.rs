@@ -124,3 +124,13 @@ pub enum Input<'a> {
     /// Events are missing here: this many, if that is known.
     Gap(Time, Option<u64>),
 }
+
+impl Input<'_> {
+    #[inline(always)]
+    pub(crate) fn time(&self) -> Time {
+        match *self {
+            Self::Event(event) => event.stamp.time,
+            Self::Undeclared(time) | Self::Time(time) | Self::Point(time, _) | Self::Gap(time, _) => time,
+        }
+    }
+}

@@ -37,7 +37,7 @@ pub use event::{Event, EventId, EventType, Input, Parameter, Stamp, ValueType};
 pub use monitor::{Ending, Indexing, LimitExceeded, Monitor, Options, SendError, Summary, Verdict};
 pub use observer::{Action, Log, Observer, PastEvent, Question, Violation};
 pub use pltrace_evaluator::{
-    Binary, Comparison, Effect, Object, Printable, Process, Time, Unreadable, Value, text_from_bytes,
+    Binary, Comparison, Effect, Object, Printable, Process, Text, Time, Unreadable, Value, text_from_bytes,
 };
 pub use spec::{Intervention, Spec, SpecError};
 pub use state_machine::{MachineError, MachineMonitor, Match, StateMachine};

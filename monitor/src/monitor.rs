@@ -5,7 +5,7 @@ use std::fmt;
 use pltrace_evaluator::{Time, Value};
 use smol_str::SmolStr;
 
-use crate::engine::Engine;
+use crate::engine::{Engine, Run};
 use crate::trace::Batch;
 use crate::{
     Event, EventId, Input, Observer, Spec, Stamp, ValueType, limits, near_names, plural, quoted_list,
@@ -17,11 +17,18 @@ pub struct Options {
     /// The program was running before the first event, so state that no event has written is unknown.
     pub joined_late: bool,
     pub max_instances: usize,
+    /// [`Monitor::apply_batch`] takes no more inputs after the first violation.
+    pub stop_on_violation: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { indexing: Indexing::Fast, joined_late: false, max_instances: limits::INSTANCES }
+        Self {
+            indexing: Indexing::Fast,
+            joined_late: false,
+            max_instances: limits::INSTANCES,
+            stop_on_violation: false,
+        }
     }
 }
 
@@ -104,9 +111,7 @@ pub struct Summary {
 pub struct Monitor<O> {
     engine: Engine,
     observer: O,
-    counts: Vec<u64>,
-    lost: u64,
-    has_uncounted_gap: bool,
+    stop_on_violation: bool,
     stopped: Option<LimitExceeded>,
 }
 
@@ -116,8 +121,8 @@ impl<O: Observer> Monitor<O> {
     }
 
     pub fn with_options(spec: &Spec, options: Options, mut observer: O) -> Self {
-        let (engine, counts) = (Engine::new(spec, &options, &mut observer), vec![0; spec.model.events.len()]);
-        Self { engine, observer, counts, lost: 0, has_uncounted_gap: false, stopped: None }
+        let engine = Engine::new(spec, &options, &mut observer);
+        Self { engine, observer, stop_on_violation: options.stop_on_violation, stopped: None }
     }
 
     /// Delivers an event by name, at the time of the last one or of [`Self::advance_to`].
@@ -157,48 +162,42 @@ impl<O: Observer> Monitor<O> {
     ///
     /// # Panics
     /// If it has the wrong number of arguments.
-    #[inline(always)]
+    #[inline]
     pub fn feed(&mut self, event: &Event) -> Result<(), LimitExceeded> {
-        assert_eq!(event.arguments.len(), self.engine.spec().event_type(event.id).parameters.len());
-        self.count(event.stamp.time)?;
-        self.counts[event.id.index()] += 1;
-        let outcome = self.engine.deliver(event, &mut self.observer);
-        self.note(outcome)
+        self.apply(&Input::Event(*event))
     }
 
-    /// Takes the next item of a trace.
-    #[inline(always)]
+    /// Takes the next item of a trace or of a live run.
+    #[inline]
     pub fn apply(&mut self, input: &Input) -> Result<(), LimitExceeded> {
-        match *input {
-            Input::Event(ref event) => self.feed(event),
-            Input::Undeclared(time) => self.count(time),
-            Input::Time(time) => self.advance_to(time),
-            Input::Point(time, point) => self.advance_to(time).map(|()| self.engine.run.point = point),
-            Input::Gap(time, lost) => self.advance_to(time).map(|()| self.gap(lost)),
+        if let Input::Event(event) = input {
+            assert_eq!(event.arguments.len(), self.spec().event_type(event.id).parameters.len());
         }
+        self.unless_stopped(|engine, observer| engine.apply(input, observer))
     }
 
-    #[inline(always)]
-    fn count(&mut self, time: Time) -> Result<(), LimitExceeded> {
-        self.advance_to(time)?;
-        self.engine.run.index += 1;
-        Ok(())
+    /// Takes a batch of a trace of the same spec, faster than [`Self::apply`] would take each input.
+    pub fn apply_batch(&mut self, batch: &Batch) -> Result<(), LimitExceeded> {
+        batch.warnings().for_each(|warning| self.observer.warning(warning));
+        let is_enough: fn(&Run) -> bool =
+            if self.stop_on_violation { |run| run.violations > 0 } else { |_| false };
+        self.unless_stopped(|engine, observer| engine.apply_batch(batch, is_enough, observer))
     }
 
     /// Moves time on without an event, and fires the clocks that were due before `time`.
-    #[inline(always)]
     pub fn advance_to(&mut self, time: Time) -> Result<(), LimitExceeded> {
-        if let Some(limit) = &self.stopped {
-            return Err(limit.clone());
-        }
-        self.engine.run.now = time;
-        let outcome = self.engine.advance(time, &mut self.observer);
-        self.note(outcome)
+        self.apply(&Input::Time(time))
     }
 
     #[inline(always)]
-    fn note(&mut self, outcome: Result<(), LimitExceeded>) -> Result<(), LimitExceeded> {
-        outcome.inspect_err(|limit| self.stop(limit))
+    fn unless_stopped(
+        &mut self,
+        work: impl FnOnce(&mut Engine, &mut O) -> Result<(), LimitExceeded>,
+    ) -> Result<(), LimitExceeded> {
+        match &self.stopped {
+            Some(limit) => Err(limit.clone()),
+            None => work(&mut self.engine, &mut self.observer).inspect_err(|limit| self.stop(limit)),
+        }
     }
 
     #[cold]
@@ -209,9 +208,7 @@ impl<O: Observer> Monitor<O> {
 
     /// Says that events are missing here, and how many, if that is known.
     pub fn gap(&mut self, lost: Option<u64>) {
-        self.lost = self.lost.saturating_add(lost.unwrap_or_default());
-        self.has_uncounted_gap |= lost.is_none();
-        self.engine.run.mark_gap();
+        self.engine.run.lose(lost);
     }
 
     /// Fires the clocks that are due by now, raises `$end` if the run is complete, and gives the verdict.
@@ -226,8 +223,7 @@ impl<O: Observer> Monitor<O> {
         {
             let end =
                 Event { id: EventId::END, arguments: &[], stamp: Stamp { time: now, ..Stamp::default() } };
-            let outcome = self.engine.deliver(&end, &mut self.observer);
-            _ = self.note(outcome);
+            _ = self.unless_stopped(|engine, observer| engine.deliver(&end, observer));
         }
         self.engine.run.now = now;
         self.summary()
@@ -237,10 +233,10 @@ impl<O: Observer> Monitor<O> {
     pub fn summary(&self) -> Summary {
         let run = &self.engine.run;
         let counts: Vec<_> =
-            self.spec().events().map(|event| (event.name.clone(), self.counts[event.id.index()])).collect();
+            self.spec().events().map(|event| (event.name.clone(), run.counts[event.id.index()])).collect();
         let doubts = [
-            (self.lost > 0, format!("{} lost", plural(self.lost, "event"))),
-            (self.has_uncounted_gap, "some events could not be seen".into()),
+            (run.lost > 0, format!("{} lost", plural(run.lost, "event"))),
+            (run.has_uncounted_gap, "some events could not be seen".into()),
             (run.suspects > 0, plural(run.suspects, "suspect violation")),
             (run.faults > 0, format!("a rule stopped short {}", plural(run.faults, "time"))),
             (self.stopped.is_some(), "a limit was reached".into()),
@@ -253,14 +249,14 @@ impl<O: Observer> Monitor<O> {
             0 => Verdict::Inconclusive,
             _ => Verdict::Violated,
         };
-        let skipped = run.index - self.counts.iter().sum::<u64>();
+        let skipped = run.index - run.counts.iter().sum::<u64>();
         Summary {
             verdict,
             events: run.index,
             skipped,
             violations: run.violations,
             suspects: run.suspects,
-            lost: self.lost,
+            lost: run.lost,
             counts,
             doubts,
         }
@@ -288,7 +284,7 @@ impl<O: Observer> Monitor<O> {
     }
 
     pub fn lost(&self) -> u64 {
-        self.lost
+        self.engine.run.lost
     }
 
     /// What the monitor keeps: instances, and for a sliced scope its slices and the keys seen.
@@ -306,16 +302,5 @@ impl<O: Observer> Monitor<O> {
 
     pub fn into_observer(self) -> O {
         self.observer
-    }
-
-    /// Prepares for inputs that will be applied next. It changes nothing but the processor's caches.
-    pub fn expect(&self, batch: &Batch) {
-        if self.engine.is_large() {
-            self.engine.warm(
-                batch
-                    .inputs()
-                    .filter_map(|input| if let Input::Event(event) = input { Some(event) } else { None }),
-            );
-        }
     }
 }

@@ -72,7 +72,7 @@ impl Spec {
     }
 
     /// The declared events, in text order.
-    pub fn events(&self) -> impl Iterator<Item = &EventType> {
+    pub fn events(&self) -> impl Iterator<Item = &EventType> + Clone {
         self.model.events.iter().filter(|event| event.is_declared)
     }
 
@@ -81,7 +81,7 @@ impl Spec {
         self.inputs().find(|event| event.name == name)
     }
 
-    pub(crate) fn inputs(&self) -> impl Iterator<Item = &EventType> {
+    pub(crate) fn inputs(&self) -> impl Iterator<Item = &EventType> + Clone {
         self.events().chain([self.event_type(EventId::EXIT)])
     }
 

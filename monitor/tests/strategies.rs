@@ -1,13 +1,19 @@
-//! Seeded random specs and traces, on which the fast strategy must agree with the plain one.
+//! Seeded random specs and traces, on which the fast strategy must agree with the plain one, whether it takes
+//! events one by one or in batches.
+
+use std::io::Read;
 
 use fastrand::Rng;
-use pltrace_monitor::{Ending, Indexing, Monitor, Options, Spec, Time, Value, Violation};
+use pltrace_monitor::trace::{Format, Trace};
+use pltrace_monitor::{Ending, Indexing, Monitor, Options, Spec, Violation};
 
 const EVENTS: [(&str, usize); 6] = [("a", 1), ("b", 1), ("c", 2), ("d", 2), ("e", 3), ("f", 0)];
 
 struct Generator {
     random: Rng,
     names: usize,
+    /// One scope with few rules, so that most events take the short ways.
+    is_sparse: bool,
 }
 
 /// What a rule may refer to, and whether it may reach outside its instance.
@@ -85,6 +91,7 @@ impl Generator {
             6 | 7 => format!("{}(t{written})", self.pick(&["reset", "reset", "stop"])),
             8 if !context.is_sliced && own > 1 => "Done".into(),
             9 if !context.is_sliced => format!("emit note({})", self.value(context)),
+            10 => format!("x{written} := {} {} y{own}", self.value(context), self.pick(&["+", "-"])),
             _ => format!("{}{written} := {}", self.pick(&["x", "y"]), self.value(context)),
         }
     }
@@ -108,7 +115,10 @@ impl Generator {
         context.variables.push(number);
         let mut text =
             format!("state {{ int x{number}; int y{number}; int[] m{number}; clock t{number}; }}\n");
-        for _ in 0..self.random.u8(1..6) {
+        if self.is_sparse && depth == 0 {
+            return text + &self.scope(context, 1);
+        }
+        for _ in 0..if self.is_sparse { self.random.u8(..4) } else { self.random.u8(1..6) } {
             let actions: Vec<_> = (0..self.random.u8(1..3)).map(|_| self.action(&context)).collect();
             text += &format!(
                 "rules {{ {} \\ {} -> {}; }}\n",
@@ -123,7 +133,11 @@ impl Generator {
         if !context.is_sliced && context.required.is_empty() {
             text += &format!("rules {{ note(n) \\ n == {} -> violation(n); }}\n", self.value(&context));
         }
-        for _ in 0..if context.is_sliced || depth == 2 { 0 } else { self.random.u8(1 - depth..3 - depth) } {
+        for _ in 0..if context.is_sliced || self.is_sparse || depth == 2 {
+            0
+        } else {
+            self.random.u8(1 - depth..3 - depth)
+        } {
             text += &self.scope(context.clone(), depth + 1);
         }
         text
@@ -149,52 +163,69 @@ impl Generator {
     }
 }
 
-fn violations(spec: &Spec, options: Options, seed: u64) -> Vec<String> {
-    let (mut random, mut found) = (Rng::with_seed(seed), Vec::new());
-    let observer = |violation: &Violation| {
-        let Violation { rule, index, time, instance, message, is_suspect, .. } = violation;
-        found.push(format!("{index} {time} {rule} {instance:?} {message} {is_suspect}"));
-    };
-    let mut monitor = Monitor::with_options(spec, options, observer);
-    let values = random.i32(2..5);
-    for step in 0..60 {
+/// JSON Lines in parts, each of which becomes a batch.
+fn trace(seed: u64) -> Vec<String> {
+    let mut random = Rng::with_seed(seed);
+    // Only with many values do lists grow long enough for rows to rest.
+    let values = if seed % 16 == 3 { 7 } else { random.i32(2..5) };
+    let mut line = |step: i32| {
         // Time mostly moves on, and now and then steps back.
-        monitor.advance_to(Time::from_seconds(step / 3 - i64::from(random.u8(..20) == 0)).unwrap()).unwrap();
-        if random.u8(..150) == 0 {
-            monitor.gap(Some(1));
-        }
+        let time = 1 + step / 3 - i32::from(random.u8(..20) == 0);
+        let gap = if random.u8(..200) == 0 { "{\"$gap\":1}\n" } else { "" };
         let (name, arity) = EVENTS[random.usize(..EVENTS.len())];
-        monitor
-            .send(name, &(0..arity).map(|_| random.i32(0..values).into()).collect::<Vec<Value>>())
-            .unwrap();
+        let fields =
+            ["p", "q", "r"][..arity].iter().map(|name| format!(r#","{name}":{}"#, random.i32(0..values)));
+        format!(r#"{gap}{{"event":"{name}","time":{time}{}}}"#, fields.collect::<String>()) + "\n"
+    };
+    (0..10).map(|part| (0..8).map(|step| line(8 * part + step)).collect()).collect()
+}
+
+fn violations(spec: &Spec, options: Options, in_batches: bool, seed: u64) -> Vec<Violation> {
+    let parts = trace(seed);
+    let chain = |all: Box<dyn Read>, part| Box::new(all.chain(std::io::Cursor::new(part))) as Box<dyn Read>;
+    let reader = parts.into_iter().fold(Box::new(std::io::empty()) as _, chain);
+    let mut trace = Trace::new(spec, reader, &Format::JsonLines.into()).unwrap();
+    let mut monitor = Monitor::with_options(spec, options, Vec::new());
+    while let Some(batch) = trace.next_batch().unwrap() {
+        match in_batches {
+            true => monitor.apply_batch(batch).unwrap(),
+            false => batch.inputs().for_each(|input| monitor.apply(&input).unwrap()),
+        }
     }
     monitor.finish(Ending::Complete);
-    drop(monitor);
-    found
+    monitor.into_observer()
+}
+
+fn assert_agree(left: &[Violation], right: &[Violation], with_history: bool, case: &str) {
+    let describe =
+        |Violation { rule, index, time, instance, message, is_suspect, history, .. }: &Violation| {
+            let history = history.iter().filter(|_| with_history).collect::<Vec<_>>();
+            format!("{index} {time} {rule} {instance:?} {message} {is_suspect} {history:?}")
+        };
+    let difference =
+        left.iter().map(describe).zip(right.iter().map(describe)).find(|(left, right)| left != right);
+    assert_eq!((difference, left.len()), (None, right.len()), "{case}");
 }
 
 #[test]
 fn the_strategies_agree() {
-    let seeds = std::env::var("PLTRACE_SEEDS").map_or(2500, |seeds| seeds.parse().unwrap());
+    let seeds = std::env::var("PLTRACE_SEEDS").map_or(6000, |seeds| seeds.parse().unwrap());
     let (mut telling, mut shared) = (0, 0);
     for seed in 0..seeds {
         let declarations = "events { a(p); b(p); c(p, q); d(p, q); e(p, q, r); f(); note(n); }\n";
         let text = declarations.to_owned()
-            + &Generator { random: Rng::with_seed(seed), names: 0 }.body(Context::default(), 0);
+            + &Generator { random: Rng::with_seed(seed), names: 0, is_sparse: seed % 3 > 0 }
+                .body(Context::default(), 0);
         // A random `foreach` may leave a key unused.
         let Ok(spec) = Spec::parse(&text) else { continue };
         let options = Options { joined_late: seed % 4 == 0, ..Options::default() };
-        let [fast, plain] = [Indexing::Fast, Indexing::Plain]
-            .map(|indexing| violations(&spec, Options { indexing, ..options }, seed));
-        let first_difference = fast.iter().zip(&plain).find(|(fast, plain)| fast != plain);
-        assert!(
-            fast == plain,
-            "seed {seed}: {first_difference:?}, of {} and {}\n{text}",
-            fast.len(),
-            plain.len()
-        );
+        let (fast, case) = (violations(&spec, options, false, seed), format!("seed {seed}:\n{text}"));
+        assert_agree(&fast, &violations(&spec, options, true, seed), true, &case);
+        // The plain strategy shows an instance even the events that cannot affect it, so its histories differ.
+        let plain = violations(&spec, Options { indexing: Indexing::Plain, ..options }, false, seed);
+        assert_agree(&fast, &plain, false, &case);
         telling += u64::from(!fast.is_empty());
         shared += u64::from(spec.warnings().iter().all(|warning| !warning.message.contains("whole trace")));
     }
-    assert!(telling > seeds / 2 && shared > seeds / 2, "{telling} and {shared} of {seeds}");
+    assert!(telling > seeds / 4 && shared > seeds / 2, "{telling} and {shared} of {seeds}");
 }

@@ -5,8 +5,8 @@ use std::io::BufWriter;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use pltrace_monitor::trace::Recorder;
-use pltrace_monitor::{Ending, Input, Monitor, Options, Spec, Verdict};
+use pltrace_monitor::trace::{Batch, Recorder};
+use pltrace_monitor::{Ending, Input, Monitor, Observer, Options, Spec, Verdict};
 
 use crate::cli::Shared;
 use crate::report::{Reporter, files};
@@ -27,8 +27,12 @@ impl<'a> Session<'a> {
                 Recorder::new(BufWriter::with_capacity(256 << 10, files::create(path)?), spec, joined_late)?;
             anyhow::Ok((recorder, path))
         };
-        let options =
-            Options { joined_late, max_instances: arguments.max_instances as usize, ..Options::default() };
+        let options = Options {
+            joined_late,
+            max_instances: arguments.max_instances as usize,
+            stop_on_violation: arguments.stop_on_violation,
+            ..Options::default()
+        };
         Ok(Self {
             recording: arguments.record.as_deref().map(open).transpose()?,
             monitor: Monitor::with_options(spec, options, reporter),
@@ -44,8 +48,23 @@ impl<'a> Session<'a> {
         if self.recording.is_some() {
             self.write_recording(|recorder| recorder.record(input));
         }
-        self.has_stopped |=
-            self.monitor.apply(input).is_err() || self.stops_on_violation && self.monitor.violations() > 0;
+        let outcome = self.monitor.apply(input);
+        self.wants_more(outcome.is_ok())
+    }
+
+    /// Returns whether it wants more.
+    pub fn apply_batch(&mut self, batch: &Batch) -> bool {
+        if self.recording.is_some() {
+            // A recording ends with the last input that was taken.
+            batch.warnings().for_each(|warning| self.monitor.observer_mut().warning(warning));
+            return batch.inputs().all(|input| self.apply(&input));
+        }
+        let outcome = self.monitor.apply_batch(batch);
+        self.wants_more(outcome.is_ok())
+    }
+
+    fn wants_more(&mut self, is_within_limits: bool) -> bool {
+        self.has_stopped |= !is_within_limits || self.stops_on_violation && self.monitor.violations() > 0;
         !self.has_stopped
     }
 

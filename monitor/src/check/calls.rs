@@ -110,7 +110,7 @@ impl Checker<'_> {
             }
         };
         let regexes = &mut self.model.regexes;
-        let position = regexes.iter().position(|known| known.as_str() == pattern).unwrap_or(regexes.len());
+        let position = regexes.iter().position(|known| *known.as_str() == *pattern).unwrap_or(regexes.len());
         if position == regexes.len() {
             match Regex::new(&pattern) {
                 Ok(compiled) => regexes.push(compiled),

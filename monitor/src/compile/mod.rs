@@ -1,23 +1,30 @@
 //! From the [`Model`] to what the engine runs: code for each rule, and a route for each event.
 
+mod facts;
 mod generate;
+mod lanes;
 mod layout;
 mod routes;
 pub(crate) mod slicing;
 
 use std::sync::Arc;
 
-use pltrace_evaluator::{Code, Value};
+use pltrace_evaluator::{Code, Quick, Value};
 
+pub(crate) use self::facts::Facts;
+pub(crate) use self::lanes::{Lane, TableLane};
 pub(crate) use self::layout::Layout;
-use crate::EventId;
 use crate::model::{KeyPattern, KeySet, Model, Test, Trigger};
+use crate::{EventId, Indexing, Options};
 
 pub(crate) struct Program {
     pub model: Arc<Model>,
     pub scopes: Vec<ScopePlan>,
     /// By event, then in scope order.
     pub routes: Vec<Vec<Route>>,
+    /// By event, the lane that does all of its work, if there is one.
+    pub lanes: Vec<Option<Lane>>,
+    pub table_lanes: Vec<Option<TableLane>>,
     pub shapes: Vec<Shape>,
 }
 
@@ -60,10 +67,15 @@ pub(crate) struct Route {
     /// One for each way in which the rules name keys.
     pub targets: Vec<Target>,
     pub rules: Vec<CompiledRule>,
+    pub way: Way,
+}
+
+pub(crate) enum Way {
+    General,
     /// Everything here names all keys in one way and takes any arguments, so one lookup is enough.
-    pub is_direct: bool,
-    /// No pattern here has a literal or repeats a name.
-    pub takes_any_arguments: bool,
+    Direct(Lane),
+    /// In a sliced scope, every rule names the same keys in one way and takes any arguments. By rule.
+    Sliced(Vec<Option<Lane>>),
 }
 
 pub(crate) struct Start {
@@ -85,6 +97,7 @@ pub(crate) struct CompiledRule {
     /// The position of its [`Target`] in the route.
     pub target: usize,
     pub code: Code,
+    pub quick: Quick,
     pub reads_state: bool,
     /// If it is cut short, later verdicts may differ.
     pub has_consequences: bool,
@@ -100,11 +113,10 @@ pub(crate) struct Shape {
 }
 
 impl Program {
-    /// With `joined_late`, rules also track which state has been written since the monitor started.
-    pub fn new(model: Arc<Model>, joined_late: bool) -> Self {
+    pub fn new(model: Arc<Model>, options: &Options) -> Self {
         let plan = |scope: usize| ScopePlan {
             parent: model.scopes[scope].parent,
-            layout: Layout::new(&model, scope, joined_late),
+            layout: Layout::new(&model, scope, options.joined_late),
             groups: Vec::new(),
             private_groups: Vec::new(),
             children: Vec::new(),
@@ -115,9 +127,31 @@ impl Program {
         };
         let scopes = (0..model.scopes.len()).map(plan).collect();
         let routes = model.events.iter().map(|_| Vec::new()).collect();
-        let mut program = Self { model: model.clone(), scopes, routes, shapes: Vec::new() };
+        let mut program = Self {
+            model: model.clone(),
+            scopes,
+            routes,
+            lanes: Vec::new(),
+            table_lanes: Vec::new(),
+            shapes: Vec::new(),
+        };
         (0..model.scopes.len()).for_each(|scope| program.add_routes(&model, scope));
+        // The plain strategy takes no shortcut, so that it can vouch for them all.
+        if options.indexing == Indexing::Fast {
+            program.add_lanes();
+        }
         program
+    }
+}
+
+impl Route {
+    fn triggers(&self) -> impl Iterator<Item = &Trigger> {
+        let starts = self.starts.iter().map(|start| &start.trigger);
+        starts.chain(self.rules.iter().map(|rule| &rule.trigger))
+    }
+
+    pub fn first_trigger(&self) -> &Trigger {
+        self.triggers().next().expect("a route is made for a start or a rule")
     }
 }
 

@@ -1,8 +1,10 @@
 //! Works out, for each event, which instances it starts and reaches, and the indexes that this needs.
 
+use pltrace_evaluator::Quick;
+
 use super::generate::generate;
 use super::slicing::SlicePlan;
-use super::{CompiledRule, Lookup, Program, Route, Selector, Shape, Start, Target};
+use super::{CompiledRule, Lookup, Program, Route, Selector, Shape, Start, Target, Way};
 use crate::EventId;
 use crate::model::{KeySet, Model, Rule, ScopeKind, Trigger};
 use crate::usage::Usage;
@@ -41,32 +43,12 @@ impl Program {
             && only_by_all_keys
             && !has_inner_scopes
             && plan.layout.deadlines.is_empty();
-        for route in self.routes.iter_mut().flatten().filter(|route| route.scope == id) {
-            let mut triggers = route
-                .starts
-                .iter()
-                .map(|start| &start.trigger)
-                .chain(route.rules.iter().map(|rule| &rule.trigger));
-            let is_plain = |trigger: &Trigger| trigger.keys == route.targets[0].keys;
-            route.takes_any_arguments = triggers.clone().all(|trigger| trigger.filters == [[]]);
-            route.is_direct = plan.slicing.is_none()
-                && route.takes_any_arguments
-                && route.targets.first().is_some_and(|target| target.selector.lookup == Lookup::Exact)
-                && triggers.all(is_plain);
-        }
     }
 
     fn route(&mut self, scope: usize, event: EventId) -> &mut Route {
         let routes = &mut self.routes[event.index()];
         if routes.last().is_none_or(|route| route.scope != scope) {
-            routes.push(Route {
-                scope,
-                starts: vec![],
-                targets: vec![],
-                rules: vec![],
-                is_direct: false,
-                takes_any_arguments: false,
-            });
+            routes.push(Route { scope, starts: vec![], targets: vec![], rules: vec![], way: Way::General });
         }
         routes.last_mut().expect("a route was just added")
     }
@@ -110,6 +92,7 @@ impl Program {
             trigger: trigger.clone(),
             target,
             code: generate(model, &self.scopes, id, &rule.body, rule.locals),
+            quick: Quick::none(),
             reads_state: !usage.reads.is_empty(),
             has_consequences: !usage.writes.is_empty() || usage.spreads,
             step,

@@ -14,7 +14,7 @@ use crate::usage::Usage;
 pub(crate) struct SlicePlan {
     /// The facet of each slot of a row. Facet zero has no variables.
     pub facet_of: Vec<usize>,
-    /// For each facet, the keys of each of its groups. Group zero is by the enclosing instance.
+    /// For each facet, the keys of each of its groups.
     pub groups: Vec<Vec<KeySet>>,
     /// The sets of keys that events show together, with the enclosing scopes' keys.
     pub shown: Vec<KeySet>,
@@ -53,7 +53,7 @@ impl SlicePlan {
         let mut facet_of = [vec![0; layout.keys], facets.clone()].concat();
         facet_of.extend(layout.deadlines.iter().map(|deadline| facets[deadline.clock_slot - layout.keys]));
         facet_of.extend(&facets[..layout.marks.len()]);
-        let groups = vec![vec![KeySet::first(scope.outer_keys)]; distinct.len()];
+        let groups = vec![Vec::new(); distinct.len()];
         Self { facet_of, groups, shown: Vec::new(), needs_replay: rule_needing_replay(model, id).is_some() }
     }
 

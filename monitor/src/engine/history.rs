@@ -3,7 +3,7 @@
 use pltrace_evaluator::Value;
 
 use super::rows::Row;
-use crate::compile::{Program, Shape};
+use crate::compile::Program;
 use crate::{PastEvent, Stamp};
 
 pub(super) const DEPTH: usize = 8;
@@ -29,6 +29,19 @@ pub(super) struct Entry {
     pub shape: u32,
 }
 
+pub(super) struct Place<'a> {
+    entry: &'a mut Entry,
+    count: &'a mut u8,
+}
+
+impl Place<'_> {
+    #[inline(always)]
+    pub fn fill(self, entry: Entry) {
+        *self.count = ((*self.count + 1) | (*self.count & DEPTH as u8)) % (2 * DEPTH as u8);
+        *self.entry = entry;
+    }
+}
+
 impl History {
     pub fn new(width: usize) -> Self {
         Self { width, counts: Vec::new(), layers: Default::default() }
@@ -43,32 +56,47 @@ impl History {
     }
 
     #[inline(always)]
-    pub fn record(&mut self, row: Row, entry: Entry, shape: &Shape, arguments: &[Value]) {
-        let places = self.push(row, entry);
-        places
-            .iter_mut()
-            .zip(&shape.stored)
-            .for_each(|(place, &position)| place.assign(&arguments[position]));
+    pub fn record(&mut self, row: Row, entry: Entry, stored: &[usize], arguments: &[Value]) {
+        let layer = self.push(row, entry);
+        if !stored.is_empty() {
+            self.store(layer, row, stored, arguments);
+        }
     }
 
-    #[inline(always)]
-    fn push(&mut self, row: Row, entry: Entry) -> &mut [Value] {
-        let row = row as usize;
-        let count = usize::from(self.counts[row]);
-        self.counts[row] = (((count + 1) % DEPTH) | ((count + 1) | count) & DEPTH) as u8;
-        let layer = &mut self.layers[count % DEPTH];
-        if layer.entries.len() <= row {
-            layer.grow(row + 1, self.width);
+    #[inline(never)]
+    fn store(&mut self, layer: usize, row: Row, stored: &[usize], arguments: &[Value]) {
+        let places = &mut self.layers[layer % DEPTH].arguments[row as usize * self.width..];
+        for (place, &position) in places.iter_mut().zip(stored) {
+            place.assign(&arguments[position]);
         }
-        layer.entries[row] = entry;
-        &mut layer.arguments[row * self.width..][..self.width]
+    }
+
+    /// Returns the entry's layer.
+    #[inline(always)]
+    fn push(&mut self, row: Row, entry: Entry) -> usize {
+        let layer = usize::from(self.counts[row as usize]) % DEPTH;
+        if self.layers[layer].entries.len() <= row as usize {
+            self.layers[layer].grow(row as usize + 1, self.width);
+        }
+        self.next_place(row).into_iter().for_each(|place| place.fill(entry));
+        layer
+    }
+
+    /// The place for a row's next event, unless that needs more memory.
+    #[inline(always)]
+    pub fn next_place(&mut self, row: Row) -> Option<Place<'_>> {
+        let count = self.counts.get_mut(row as usize)?;
+        Some(Place { entry: self.layers[usize::from(*count) % DEPTH].entries.get_mut(row as usize)?, count })
     }
 
     #[inline(always)]
     pub fn prefetch(&self, row: Row) {
-        let layer = &self.layers[usize::from(self.counts[row as usize]) % DEPTH];
-        layer.entries.get(row as usize).into_iter().for_each(super::prefetch);
-        layer.arguments.get(row as usize * self.width).into_iter().for_each(super::prefetch);
+        let layer =
+            &self.layers[self.counts.get(row as usize).map_or(0, |&count| usize::from(count) % DEPTH)];
+        super::guess::prefetch(&layer.entries, row as usize);
+        if self.width > 0 {
+            super::guess::prefetch(&layer.arguments, row as usize * self.width);
+        }
     }
 
     /// The layers that hold a row's events, oldest first.
@@ -86,7 +114,8 @@ impl History {
             let Layer { entries, arguments } = &self.layers[layer];
             let (entry, stored) =
                 (entries[from as usize], arguments[from as usize * self.width..][..self.width].to_vec());
-            self.push(to, entry).clone_from_slice(&stored);
+            let layer = self.push(to, entry);
+            self.layers[layer].arguments[to as usize * self.width..][..self.width].clone_from_slice(&stored);
         }
     }
 

@@ -2,11 +2,11 @@
 
 use std::cell::Cell;
 
-use pltrace_evaluator::{Context, Effect, Fault, Host, Time, Value, Variable};
+use pltrace_evaluator::{Context, Effect, Fault, Host, Time, Trail, Value, Variable};
 use regex::Regex;
 use smallvec::SmallVec;
 
-use crate::{EventId, Stamp};
+use crate::{Event, EventId, Stamp};
 
 /// Where a rule's instance keeps its state.
 pub(super) trait Store {
@@ -27,6 +27,13 @@ pub(super) struct Occurrence<'a> {
     pub is_doubtful: bool,
 }
 
+impl<'a> From<&Event<'a>> for Occurrence<'a> {
+    #[inline(always)]
+    fn from(&Event { id, arguments, stamp }: &Event<'a>) -> Self {
+        Self { id, arguments, stamp, is_doubtful: false }
+    }
+}
+
 /// What rules did to one instance.
 #[derive(Default)]
 pub(super) struct Results {
@@ -36,6 +43,7 @@ pub(super) struct Results {
     pub done: bool,
     /// The current rule has read state that may predate the monitor.
     pub doubted: bool,
+    pub started_clock: bool,
     /// The less common results, in order, each with `doubted` as it stood.
     pub findings: Vec<(Finding, bool)>,
 }
@@ -45,20 +53,26 @@ pub(super) enum Finding {
     Log(Value),
     Effect(Effect, Vec<Value>),
     Emit(EventId, SmallVec<[Value; 3]>),
-    ClockStarted(Variable),
+    OuterClockStarted { depth: u8, slot: u32 },
     Notice,
     Fault(Fault),
 }
 
 impl Results {
     #[inline(always)]
-    pub fn begin(&mut self) {
-        (self.changed, self.consulted, self.done) = (false, Cell::new(false), false);
+    pub fn begin(&mut self, Trail { changed, consulted, done, started_clock }: Trail) {
+        (self.changed, self.consulted, self.done) = (changed, Cell::new(consulted), done);
+        (self.doubted, self.started_clock) = (false, started_clock);
     }
 
-    /// Whether the same rules would do nothing again, for any event, until the instance changes.
-    pub fn is_inert(&self) -> bool {
-        !self.changed && !self.consulted.get() && !self.done
+    #[inline(always)]
+    pub fn trail(&self) -> Trail {
+        Trail {
+            changed: self.changed,
+            consulted: self.consulted.get(),
+            done: self.done,
+            started_clock: self.started_clock,
+        }
     }
 
     pub fn find(&mut self, finding: Finding) {
@@ -110,7 +124,10 @@ impl<S: Store> Host for RuleHost<'_, S> {
     }
 
     fn clock_started(&mut self, clock: Variable) {
-        self.results.find(Finding::ClockStarted(clock));
+        match clock {
+            Variable::Outer { depth, slot } => self.results.find(Finding::OuterClockStarted { depth, slot }),
+            _ => self.results.started_clock = true,
+        }
     }
 
     fn now(&self) -> Time {

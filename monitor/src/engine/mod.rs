@@ -1,10 +1,13 @@
 //! Runs a [`Program`]: takes each event through the scopes, then what it emitted, and fires the clocks.
 
+mod group;
+mod guess;
 mod hashing;
 mod history;
 mod host;
 mod index;
 mod instances;
+mod lane;
 mod rows;
 mod run;
 mod slices;
@@ -17,10 +20,14 @@ use smallvec::SmallVec;
 
 use self::host::Occurrence;
 use self::instances::Scopes;
-use self::run::{Context, Run};
+use self::lane::Stretch;
+use self::rows::NO_ROW;
+use self::run::Context;
+pub(crate) use self::run::Run;
 use self::timers::Due;
 use crate::compile::Program;
-use crate::{Event, EventId, LimitExceeded, Observer, Options, Spec, Stamp, limits};
+use crate::trace::Batch;
+use crate::{Event, EventId, Input, LimitExceeded, Observer, Options, Spec, Stamp, limits};
 
 pub(crate) struct Engine {
     spec: Spec,
@@ -34,8 +41,9 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub fn new(spec: &Spec, options: &Options, observer: &mut dyn Observer) -> Self {
-        let program = Program::new(spec.model.clone(), options.joined_late);
+        let program = Program::new(spec.model.clone(), options);
         let mut run = Run::default();
+        run.counts = vec![0; spec.model.events.len()];
         run.max_instances = options.max_instances;
         let scopes =
             Scopes::new(&mut Context { spec, program: &program, run: &mut run, observer }, options.indexing);
@@ -46,35 +54,70 @@ impl Engine {
         &self.spec
     }
 
-    /// Delivers an event from outside, and then everything that it sets off.
-    #[inline(always)]
+    /// Takes one input, and then everything that it sets off.
+    pub fn apply(&mut self, input: &Input, observer: &mut dyn Observer) -> Result<(), LimitExceeded> {
+        self.advance(input.time(), observer)?;
+        match *input {
+            Input::Event(event) => {
+                self.run.count(event.id);
+                return self.deliver(&event, observer);
+            }
+            Input::Undeclared(_) => self.run.index += 1,
+            Input::Time(_) => {}
+            Input::Point(_, point) => self.run.point = point,
+            Input::Gap(_, lost) => self.run.lose(lost),
+        }
+        Ok(())
+    }
+
+    /// [`Self::apply`] for each input, until `is_enough`, which is asked after anything has been reported.
+    pub fn apply_batch(
+        &mut self,
+        batch: &Batch,
+        is_enough: fn(&Run) -> bool,
+        observer: &mut dyn Observer,
+    ) -> Result<(), LimitExceeded> {
+        let mut guesses = [NO_ROW; Batch::CAPACITY];
+        self.scopes.guess_rows(batch, &self.program, &mut guesses);
+        let mut next = 0;
+        while next < batch.entries().len() && !is_enough(&self.run) {
+            let mut stretch = Stretch { batch, lanes: &self.program.lanes, guesses: &guesses, next };
+            let interruption = self.scopes.run_stretch(&mut stretch, &self.program, &mut self.run);
+            if stretch.next == next {
+                self.apply(&batch.input(next), observer)?;
+                next += 1;
+                continue;
+            }
+            next = stretch.next;
+            self.run.now = batch.entries()[next - 1].stamp.time;
+            if let (Some(interruption), Input::Event(event)) = (interruption, batch.input(next - 1)) {
+                let mut context =
+                    Context { spec: &self.spec, program: &self.program, run: &mut self.run, observer };
+                self.scopes.finish_event(interruption, &(&event).into(), &mut context);
+                self.cascade = 0;
+                self.follow_up(event.stamp, observer)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Delivers an event without counting it.
     pub fn deliver(&mut self, event: &Event, observer: &mut dyn Observer) -> Result<(), LimitExceeded> {
         self.cascade = 0;
-        self.deliver_with_cascade(
-            &Occurrence { id: event.id, arguments: event.arguments, stamp: event.stamp, is_doubtful: false },
-            observer,
-        )
+        self.deliver_one(&event.into(), observer);
+        self.follow_up(event.stamp, observer)
     }
 
-    #[inline(always)]
-    fn deliver_with_cascade(
-        &mut self,
-        occurrence: &Occurrence,
-        observer: &mut dyn Observer,
-    ) -> Result<(), LimitExceeded> {
-        self.deliver_one(occurrence, observer)?;
-        if self.run.emitted.is_empty() { Ok(()) } else { self.deliver_emitted(occurrence.stamp, observer) }
-    }
-
-    #[inline(always)]
-    fn deliver_one(
-        &mut self,
-        occurrence: &Occurrence,
-        observer: &mut dyn Observer,
-    ) -> Result<(), LimitExceeded> {
+    #[inline(never)]
+    fn deliver_one(&mut self, occurrence: &Occurrence, observer: &mut dyn Observer) {
         let mut context = Context { spec: &self.spec, program: &self.program, run: &mut self.run, observer };
         self.scopes.deliver(occurrence, &mut context);
-        self.check_instances()
+    }
+
+    /// Delivers what the last event emitted.
+    #[inline(always)]
+    fn follow_up(&mut self, stamp: Stamp, observer: &mut dyn Observer) -> Result<(), LimitExceeded> {
+        if self.run.has_news { self.deliver_emitted(stamp, observer) } else { Ok(()) }
     }
 
     #[inline(always)]
@@ -84,6 +127,7 @@ impl Engine {
 
     #[inline(never)]
     fn deliver_emitted(&mut self, stamp: Stamp, observer: &mut dyn Observer) -> Result<(), LimitExceeded> {
+        self.check_instances()?;
         while let Some(mut emitted) = self.run.emitted.pop_front() {
             self.count_cascade(emitted.id)?;
             // Fields are captured from a program, so an emitted event has none.
@@ -95,8 +139,10 @@ impl Engine {
                 stamp,
                 is_doubtful: emitted.is_doubtful,
             };
-            self.deliver_one(&occurrence, observer)?;
+            self.deliver_one(&occurrence, observer);
+            self.check_instances()?;
         }
+        self.run.has_news = false;
         Ok(())
     }
 
@@ -117,8 +163,9 @@ impl Engine {
 
     /// Fires the clocks that are due before `time`.
     #[inline(always)]
-    pub fn advance(&mut self, time: Time, observer: &mut dyn Observer) -> Result<(), LimitExceeded> {
-        if self.program.model.timers.is_empty() { Ok(()) } else { self.fire_timers(time, observer) }
+    fn advance(&mut self, time: Time, observer: &mut dyn Observer) -> Result<(), LimitExceeded> {
+        self.run.now = time;
+        if self.run.timers.is_quiet_until(time) { Ok(()) } else { self.fire_timers(time, observer) }
     }
 
     #[inline(never)]
@@ -131,6 +178,7 @@ impl Engine {
         }
         self.scopes.note_time((before, 0), &self.program, &mut self.run);
         self.run.timers.prune(|due| self.scopes.stands(due, &self.program));
+        self.run.timers.settle(self.scopes.replays_time(&self.program));
         Ok(())
     }
 
@@ -144,34 +192,17 @@ impl Engine {
                 due,
                 &mut Context { spec: &self.spec, program: &self.program, run: &mut self.run, observer },
             );
-            return self.check_instances();
+            return self.follow_up(Stamp::default(), observer);
         }
         self.scopes.note_time((due.at, due.scope), &self.program, &mut self.run);
         let keys: SmallVec<[Value; 3]> = self.scopes.expire(&due, &self.program);
         let stamp = Stamp { time: due.at, ..Stamp::default() };
-        self.deliver_with_cascade(&Occurrence { id, arguments: &keys, stamp, is_doubtful: false }, observer)
+        self.deliver_one(&Occurrence { id, arguments: &keys, stamp, is_doubtful: false }, observer);
+        self.follow_up(stamp, observer)
     }
 
     /// The earliest time at which a clock may fire.
     pub fn next_deadline(&self) -> Option<Time> {
         self.run.timers.next().map(|due| due.at)
     }
-
-    /// Whether lookups miss the processor's caches often enough for [`Self::warm`] to pay.
-    pub fn is_large(&self) -> bool {
-        self.run.instances > 30_000
-    }
-
-    /// Starts fetching the instances that events will need, so that the cache misses overlap.
-    pub fn warm<'a>(&self, events: impl Iterator<Item = Event<'a>>) {
-        let routes = |event: &Event| &self.program.routes[event.id.index()];
-        self.scopes
-            .warm(events.flat_map(|event| routes(&event).iter().map(move |route| (route, event.arguments))));
-    }
-}
-
-#[inline(always)]
-fn prefetch<T>(value: &T) {
-    #[cfg(target_arch = "x86_64")]
-    safe_arch::prefetch_t0(value);
 }

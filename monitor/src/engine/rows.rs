@@ -8,6 +8,8 @@ use crate::model::{KeyPattern, KeySet};
 /// The position of a row. It is reused after the row is removed.
 pub(super) type Row = u32;
 
+pub(super) const NO_ROW: Row = Row::MAX;
+
 const IN_ORDER: [u8; limits::KEYS] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
 
 /// Values for some of a scope's keys, wherever they lie.
@@ -62,7 +64,8 @@ pub(super) struct Header {
 }
 
 pub(super) struct Rows {
-    width: usize,
+    /// Being narrow, it cannot overflow with a row, and that saves checks.
+    width: u32,
     values: Vec<Value>,
     headers: Vec<Header>,
     free: Vec<Row>,
@@ -70,14 +73,19 @@ pub(super) struct Rows {
 
 impl Rows {
     pub fn new(width: usize) -> Self {
-        Self { width, values: Vec::new(), headers: Vec::new(), free: Vec::new() }
+        Self { width: width as u32, values: Vec::new(), headers: Vec::new(), free: Vec::new() }
+    }
+
+    #[inline(always)]
+    fn width(&self) -> usize {
+        self.width as usize
     }
 
     /// `value` gives each slot's value.
     #[inline]
     pub fn add<'a>(&mut self, header: Header, value: impl Fn(usize) -> &'a Value) -> Row {
         let Some(row) = self.free.pop() else {
-            self.values.extend((0..self.width).map(|slot| value(slot).clone()));
+            self.values.extend((0..self.width()).map(|slot| value(slot).clone()));
             self.headers.push(header);
             return self.headers.len() as Row - 1;
         };
@@ -88,21 +96,24 @@ impl Rows {
 
     #[inline]
     pub fn remove(&mut self, row: Row) {
-        let owns_memory =
-            |value: &&mut Value| matches!(value, Value::Map(_) | Value::Text(_) | Value::Tuple(_));
-        self.values_mut(row).iter_mut().filter(owns_memory).for_each(|value| *value = Value::Null);
+        self.values_mut(row)
+            .iter_mut()
+            .filter(|value| value.owns_memory())
+            .for_each(|value| *value = Value::Null);
         self.headers[row as usize].serial = 0;
         self.free.push(row);
     }
 
     #[inline(always)]
     pub fn values(&self, row: Row) -> &[Value] {
-        &self.values[row as usize * self.width..][..self.width]
+        let start = row as usize * self.width();
+        &self.values[start..start + self.width()]
     }
 
     #[inline(always)]
     pub fn values_mut(&mut self, row: Row) -> &mut [Value] {
-        &mut self.values[row as usize * self.width..][..self.width]
+        let start = row as usize * self.width();
+        &mut self.values[start..start + self.width as usize]
     }
 
     #[inline(always)]
@@ -115,10 +126,14 @@ impl Rows {
         Key::in_order(self.header(row).bound, self.values(row))
     }
 
+    /// All rows' values, and how many each has.
+    pub fn all_values(&self) -> (&[Value], usize) {
+        (&self.values, self.width())
+    }
+
     #[inline(always)]
-    pub fn prefetch(&self, row: Row) {
-        super::prefetch(&self.headers[row as usize]);
-        self.values(row).first().into_iter().chain(self.values(row).last()).for_each(super::prefetch);
+    pub fn all_values_mut(&mut self) -> (&mut [Value], usize) {
+        (&mut self.values, self.width as usize)
     }
 
     pub fn live(&self) -> impl Iterator<Item = Row> {

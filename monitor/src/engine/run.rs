@@ -3,7 +3,7 @@
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
-use pltrace_evaluator::{Code, Effect, Evaluator, Fault, Outcome, Time, Unreadable, Value};
+use pltrace_evaluator::{Code, Effect, Evaluator, Fault, Outcome, Progress, Time, Unreadable, Value};
 use smallvec::SmallVec;
 
 use super::history::Entry;
@@ -17,8 +17,12 @@ pub(crate) struct Run {
     pub now: Time,
     pub index: u64,
     pub point: u64,
+    /// The input events, by their id.
+    pub counts: Vec<u64>,
     pub violations: u64,
     pub suspects: u64,
+    pub lost: u64,
+    pub has_uncounted_gap: bool,
     /// How often a rule stopped short, or an event could not be routed.
     pub faults: u64,
     /// Rows of every kind, including the file's own.
@@ -26,13 +30,15 @@ pub(crate) struct Run {
     pub(super) max_instances: usize,
     /// There are, or one event reached, more instances than allowed.
     pub(super) is_overrun: bool,
+    /// Since this was cleared, a rule has emitted or reported, or the run has become overrun.
+    pub(super) has_news: bool,
     pub(super) last_serial: u64,
     /// Instances up to this serial may have missed an event.
     pub(super) unsure_serial: u64,
     pub(super) emitted: VecDeque<Emitted>,
     pub(super) timers: Timers,
     pub(super) results: Results,
-    evaluator: Evaluator,
+    pub(super) evaluator: Evaluator,
     warned: HashSet<(Arc<str>, Fault)>,
 }
 
@@ -67,14 +73,33 @@ pub(super) struct Context<'a> {
 
 impl Run {
     pub(super) fn new_serial(&mut self) -> u64 {
-        self.is_overrun |= self.instances > self.max_instances;
+        if self.instances > self.max_instances {
+            self.overrun();
+        }
         self.instances += 1;
         self.last_serial += 1;
         self.last_serial
     }
 
+    pub(super) fn overrun(&mut self) {
+        (self.is_overrun, self.has_news) = (true, true);
+    }
+
+    #[inline(always)]
+    pub(super) fn count(&mut self, event: EventId) {
+        self.index += 1;
+        self.counts[event.index()] += 1;
+    }
+
+    /// Notes that events are missing here, and how many, if that is known.
+    pub fn lose(&mut self, lost: Option<u64>) {
+        self.lost = self.lost.saturating_add(lost.unwrap_or_default());
+        self.has_uncounted_gap |= lost.is_none();
+        self.mark_gap();
+    }
+
     /// From here on, no instance that already exists is sure to have seen all of its events.
-    pub fn mark_gap(&mut self) {
+    fn mark_gap(&mut self) {
         self.unsure_serial = self.last_serial;
     }
 
@@ -85,14 +110,14 @@ impl Run {
 }
 
 impl Context<'_> {
-    /// Runs one rule. What it did is added to the run's results.
+    /// Runs the rest of one rule, and leaves what it did in the run's results.
     #[inline(always)]
-    pub fn evaluate(&mut self, code: &Code, occurrence: &Occurrence, store: impl Store) {
+    pub fn evaluate(&mut self, code: &Code, progress: Progress, occurrence: &Occurrence, store: impl Store) {
         let Run { results, evaluator, point, .. } = self.run;
-        results.doubted = false;
+        results.begin(progress.trail);
         let mut host =
             RuleHost { store, occurrence, point: *point, regexes: &self.program.model.regexes, results };
-        match evaluator.run(code, &mut host) {
+        match evaluator.run(code, progress.next as usize, &mut host) {
             Outcome::Finished => {}
             interrupted => see_through(interrupted, code, evaluator, host, self.spec, self.observer),
         }
@@ -108,6 +133,7 @@ impl Context<'_> {
         subject: &Subject,
     ) -> Option<Report> {
         let (model, index, time) = (&self.program.model, self.run.index, occurrence.stamp.time);
+        self.run.has_news = true;
         let event = &model.events[occurrence.id.index()].name;
         let instance =
             || model.scopes[subject.scope].keys.iter().cloned().zip(subject.keys.iter().cloned()).collect();
@@ -134,7 +160,7 @@ impl Context<'_> {
                 self.run.emitted.push_back(Emitted { id, arguments, is_doubtful: is_suspect });
                 None
             }
-            Finding::ClockStarted(_) | Finding::Notice => None,
+            Finding::OuterClockStarted { .. } | Finding::Notice => None,
         }
     }
 

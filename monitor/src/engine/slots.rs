@@ -3,7 +3,7 @@
 //! Unlike a general table, it has each entry's hash beside it in one word. So a lookup touches one cache line,
 //! that line can be fetched ahead, and growing never reads a row.
 
-use super::rows::Row;
+use super::rows::{NO_ROW, Row};
 
 const EMPTY: u64 = u64::MAX;
 
@@ -46,9 +46,8 @@ impl Slots {
         }
     }
 
-    #[inline(always)]
-    pub fn prefetch(&self, hash: u32) {
-        super::prefetch(&self.entries[self.wrap(hash as usize)]);
+    pub fn view(&self) -> SlotsView<'_> {
+        SlotsView { entries: &self.entries, mask: self.entries.len() - 1 }
     }
 
     /// The position of `wanted` among the entries that `near` could be among.
@@ -103,5 +102,30 @@ impl Slots {
         }
         self.entries[hole] = EMPTY;
         self.len -= 1;
+    }
+}
+
+/// What guessing needs, with one pointer less to follow.
+#[derive(Clone, Copy)]
+pub(super) struct SlotsView<'a> {
+    entries: &'a [u64],
+    mask: usize,
+}
+
+impl SlotsView<'_> {
+    #[inline(always)]
+    pub fn prefetch(self, hash: u32) {
+        super::guess::prefetch(self.entries, hash as usize & self.mask);
+    }
+
+    /// The row of the entry with this hash if that is near its home, else nearly always none.
+    /// It takes no branch on what it loads, so the processor can have many guesses in flight.
+    #[inline(always)]
+    pub fn guess(self, hash: u32) -> Row {
+        let home = hash as usize & self.mask;
+        let Some(&[first, second, third, fourth]) = self.entries.get(home..home + 4) else { return NO_ROW };
+        let wanted = entry(hash, 0);
+        (first ^ wanted).min(second ^ wanted).min((third ^ wanted).min(fourth ^ wanted)).min(NO_ROW.into())
+            as Row
     }
 }

@@ -5,48 +5,41 @@ use pltrace_evaluator::Value;
 use super::history::History;
 use super::index::Index;
 use super::rows::{Header, Key, Row, Rows};
-use super::slots::Slots;
 use crate::Indexing;
-use crate::compile::Lookup;
+use crate::compile::{Facts, Lane, Lookup};
 use crate::model::KeySet;
 
 pub(super) struct Table {
     pub rows: Rows,
     pub history: History,
     groups: Vec<KeySet>,
-    /// The plain strategy has none, and looks at every row.
-    index: Option<Index>,
-}
-
-/// A lookup that is about to be made: its hash table and its hash.
-pub(super) struct Hint<'a> {
-    table: &'a Table,
-    entry: Option<(&'a Slots, u32)>,
-}
-
-impl Hint<'_> {
-    #[inline(always)]
-    pub fn prefetch_row(&self) {
-        // The first entry with the hash is nearly always the right one.
-        if let Some(row) = self.entry.and_then(|(slots, hash)| slots.find(hash, |_| true)) {
-            self.table.rows.prefetch(row);
-            self.table.history.prefetch(row);
-            self.table.index.iter().for_each(|index| index.prefetch_links(row));
-        }
-    }
+    /// Rows can rest from the groups that it was made with, so only later ones serve other lookups.
+    planned_groups: usize,
+    /// The plain strategy leaves it empty, and looks at every row.
+    pub index: Index,
+    is_plain: bool,
 }
 
 impl Table {
     pub fn new(width: usize, history_width: usize, groups: &[KeySet], indexing: Indexing) -> Self {
-        let index = (indexing == Indexing::Fast).then(Index::default);
-        let mut table =
-            Self { rows: Rows::new(width), history: History::new(history_width), groups: Vec::new(), index };
+        let (index, is_plain) = (Index::default(), indexing == Indexing::Plain);
+        let mut table = Self {
+            rows: Rows::new(width),
+            history: History::new(history_width),
+
+            groups: Vec::new(),
+            planned_groups: groups.len(),
+            index,
+            is_plain,
+        };
         groups.iter().for_each(|&keys| _ = table.add_group(keys));
         table
     }
 
     fn add_group(&mut self, keys: KeySet) -> usize {
-        self.index.iter_mut().for_each(|index| index.add_group(&self.rows, keys));
+        if !self.is_plain {
+            self.index.add_group(&self.rows, keys);
+        }
         self.groups.push(keys);
         self.groups.len() - 1
     }
@@ -54,31 +47,42 @@ impl Table {
     /// The group by `keys`, which is built on first use.
     pub fn group_by(&mut self, keys: KeySet) -> Lookup {
         Lookup::Group(
-            self.groups.iter().position(|&known| known == keys).unwrap_or_else(|| self.add_group(keys)),
+            (self.planned_groups..self.groups.len())
+                .find(|&group| self.groups[group] == keys)
+                .unwrap_or_else(|| self.add_group(keys)),
         )
     }
 
     #[inline(always)]
     pub fn find(&self, key: Key) -> Option<Row> {
-        match &self.index {
-            Some(index) => index.find(&self.rows, key),
-            None => self.scan(KeySet(u32::MAX), key).first().copied(),
+        match self.is_plain {
+            false => self.index.find(&self.rows, key),
+            true => self.scan(KeySet(u32::MAX), key).first().copied(),
         }
     }
 
-    /// The first of two steps that bring a key's row into the cache. [`Hint::prefetch_row`] is the second.
+    /// The row with all of an event's keys, or the first of the only list that concerns it.
     #[inline(always)]
-    pub fn prefetch_entry(&self, lookup: Lookup, key: Key) -> Hint<'_> {
-        Hint { table: self, entry: self.index.as_ref().map(|index| index.prefetch(lookup, key)) }
+    pub fn first(&self, lane: &Lane, arguments: &[Value]) -> Option<Row> {
+        let key = Key::in_arguments(&lane.keys, arguments);
+        match lane.group.map(|group| &self.index.groups[group]) {
+            Some(group) if group.has_broad_rows() => None,
+            Some(group) => group.head(self.index.hasher.hash(key), &self.rows, key),
+            None => self.index.find(&self.rows, key),
+        }
     }
 
     /// Appends the rows that `key` selects, in no particular order.
     #[inline(always)]
     pub fn select(&self, lookup: Lookup, key: Key, selected: &mut Vec<Row>) {
-        match (lookup, &self.index) {
+        match (lookup, self.is_plain) {
             (Lookup::Exact, _) => selected.extend(self.find(key)),
-            (Lookup::Group(group), Some(index)) => index.members(&self.rows, group, key, selected),
-            (Lookup::Group(group), None) => selected.extend(self.scan(self.groups[group], key)),
+            (Lookup::Group(group), false) => {
+                let group = &self.index.groups[group];
+                let head = group.head(self.index.hasher.hash(key), &self.rows, key);
+                selected.extend(std::iter::successors(head, |&row| group.next(row)));
+            }
+            (Lookup::Group(group), true) => selected.extend(self.scan(self.groups[group], key)),
             (Lookup::All, _) => selected.extend(self.rows.live()),
         }
     }
@@ -101,34 +105,43 @@ impl Table {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert<'a>(&mut self, header: Header, value: impl Fn(usize) -> &'a Value) -> Row {
         let row = self.rows.add(header, value);
         self.history.clear(row);
-        if let Some(index) = &mut self.index {
-            index.insert(&self.rows, row);
+        if !self.is_plain {
+            self.index.insert(&self.rows, row);
         }
         row
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, row: Row) {
-        if let Some(index) = &mut self.index {
-            index.remove(&self.rows, row);
+        if !self.is_plain {
+            self.index.remove(&self.rows, row);
         }
+
         self.rows.remove(row);
     }
 
     /// Keeps a group's event from a row that it cannot affect, until the row changes.
     pub fn rest(&mut self, group: usize, row: Row) {
-        self.index.iter_mut().for_each(|index| index.rest(&self.rows, group, row));
+        if !self.is_plain {
+            self.index.rest(&self.rows, group, row);
+        }
     }
 
     /// Must follow every change to a row's state.
     #[inline(always)]
     pub fn wake(&mut self, row: Row) {
-        if let Some(index) = &mut self.index {
-            index.wake(&self.rows, row);
+        self.wake_if(true, row);
+    }
+
+    /// Whether a row has changed is hard to predict, so that is asked last.
+    #[inline(always)]
+    pub fn wake_if(&mut self, has_changed: bool, row: Row) {
+        if !self.index.has_facts(row, Facts::AWAKE) && !self.is_plain && has_changed {
+            self.index.wake(&self.rows, row);
         }
     }
 }

@@ -34,6 +34,8 @@ pub(super) struct Timers {
     in_order: VecDeque<Due>,
     out_of_order: BinaryHeap<Reverse<Due>>,
     pruned_length: usize,
+    /// Until a later time than this, there is nothing to fire or to prune.
+    quiet_until: Option<Time>,
 }
 
 impl Timers {
@@ -61,7 +63,28 @@ impl Timers {
         }
     }
 
+    #[inline(always)]
+    pub fn is_quiet_until(&self, time: Time) -> bool {
+        Some(time) <= self.quiet_until
+    }
+
+    #[inline(always)]
+    pub fn quiet_until(&self) -> Option<Time> {
+        self.quiet_until
+    }
+
+    /// Follows the firing of all that was due. If `is_watched`, no time is quiet.
+    pub fn settle(&mut self, is_watched: bool) {
+        self.quiet_until =
+            (!is_watched).then(|| self.next().map_or(Time::from_nanos(i64::MAX), |due| due.at));
+    }
+
+    fn is_overgrown(&self) -> bool {
+        self.in_order.len() + self.out_of_order.len() > 4 * self.pruned_length + 1024
+    }
+
     fn push(&mut self, due: Due) {
+        self.quiet_until = self.quiet_until.min((!self.is_overgrown()).then_some(due.at));
         match self.in_order.back() {
             Some(last) if *last > due => self.out_of_order.push(Reverse(due)),
             _ => self.in_order.push_back(due),
@@ -83,7 +106,7 @@ impl Timers {
 
     #[inline(always)]
     pub fn prune(&mut self, stands: impl Fn(&Due) -> bool) {
-        if self.in_order.len() + self.out_of_order.len() > 4 * self.pruned_length + 1024 {
+        if self.is_overgrown() {
             let mut standing = Vec::from(std::mem::take(&mut self.in_order));
             standing.extend(self.out_of_order.drain().map(|Reverse(due)| due));
             standing.retain(stands);

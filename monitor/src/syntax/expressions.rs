@@ -136,7 +136,7 @@ impl Parser<'_> {
         let token = self.peek();
         let kind = match (token.kind, token.text) {
             (Kind::Number, _) => ExpressionKind::Literal(number(self.advance())?),
-            (Kind::String, _) => ExpressionKind::Literal(Value::Text(self.string("a string")?.text)),
+            (Kind::String, _) => ExpressionKind::Literal(self.string("a string")?.text.as_str().into()),
             (Kind::Character, _) => ExpressionKind::Literal(character(self.advance())?),
             (Kind::Name, "true" | "false") => ExpressionKind::Literal((self.advance().text == "true").into()),
             (Kind::Name, "null" | "NULL") => {

@@ -16,18 +16,10 @@ pub(super) fn read_into(
     event: &EventType,
 ) -> Result<(), Malformed> {
     match plain_int(text) {
-        Some(int) if parameter.value_type.takes_ints() => set_int(place, int),
+        Some(int) if parameter.value_type.takes_ints() => place.set(Value::Int(int)),
         _ => *place = read(text, parameter.value_type).ok_or_else(|| wrong_type(text, parameter, event))?,
     }
     Ok(())
-}
-
-#[inline(always)]
-pub(super) fn set_int(place: &mut Value, int: i64) {
-    match place {
-        Value::Int(previous) => *previous = int,
-        _ => *place = Value::Int(int),
-    }
 }
 
 impl ValueType {
@@ -47,7 +39,7 @@ pub(super) fn plain_int(text: &[u8]) -> Option<i64> {
 }
 
 #[inline(never)]
-fn read(bytes: &[u8], value_type: ValueType) -> Option<Value> {
+pub(super) fn read(bytes: &[u8], value_type: ValueType) -> Option<Value> {
     let may_be_int = matches!(bytes.first(), Some(b'-' | b'1'..=b'9'));
     let text = match value_type {
         ValueType::Any | ValueType::Object if may_be_int => str::from_utf8(bytes).unwrap_or_default(),

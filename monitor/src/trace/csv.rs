@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::csv_rows::{Splitter, read_plain, split_plain};
+use super::csv_plain::read_plain;
+use super::csv_rows::{Splitter, split_plain};
 use super::lines::Lines;
 use super::names::{Names, position_of};
 use super::{Batch, Malformed, TraceOptions, cells};
@@ -84,10 +85,17 @@ impl Parser {
             if layout.awaits_delimiter {
                 *layout = Layout::new(first_delimiter(lines.unread()), layout.header.take());
             }
-            let style = (layout.delimiter, self.options.timed);
-            if layout.header.is_none()
-                && lines.take_each(batch, |text, start, batch| read_plain(text, start, style, names, batch))
-            {
+            let (delimiter, timed, forms) = (layout.delimiter, self.options.timed, &names.forms);
+            let took_plain_rows = layout.header.is_none()
+                && match timed {
+                    false => lines.take_each(batch, move |window, event| {
+                        read_plain::<false>(window, delimiter, forms, event)
+                    }),
+                    true => lines.take_each(batch, move |window, event| {
+                        read_plain::<true>(window, delimiter, forms, event)
+                    }),
+                };
+            if took_plain_rows {
                 continue;
             }
             if let Some(length) = split_plain(lines.unread(), layout.delimiter, &mut self.cells) {

@@ -1,55 +1,8 @@
-//! Splits a CSV row into cells, or in the commonest case reads it outright.
+//! Splits a CSV row into cells.
 
 use std::ops::Range;
 
 use super::lines::ending_length;
-use super::names::Names;
-use super::{Batch, cells, words};
-use crate::ValueType;
-
-/// Adds the positional row at `start` if it is a declared event with exactly its cells, all plain and valid.
-/// Returns where the next row starts.
-#[inline(always)]
-pub(super) fn read_plain(
-    text: &[u8],
-    start: usize,
-    (delimiter, timed): (u8, bool),
-    names: &Names,
-    batch: &mut Batch,
-) -> Option<usize> {
-    let mut at = words::end_of_plain(text, start, delimiter)?;
-    let event = names.find_in(text, start, at)?;
-    let next_cell = |at: usize| (text[at] == delimiter).then_some(at + 1);
-    let end_of_cell = |start: usize| words::end_of_plain(text, start, delimiter).filter(|&end| end > start);
-    for (place, parameter) in batch.arguments(event.parameters.len()).iter_mut().zip(&event.parameters) {
-        let start = next_cell(at)?;
-        match words::short_int(text, start) {
-            Some((int, end))
-                if (text[end] == delimiter || text[end] < b' ') && parameter.value_type.takes_ints() =>
-            {
-                cells::set_int(place, int);
-                at = end;
-            }
-            _ => {
-                at = end_of_cell(start)?;
-                match parameter.value_type {
-                    ValueType::String => *place = str::from_utf8(&text[start..at]).ok()?.into(),
-                    _ => cells::read_into(place, &text[start..at], parameter, event).ok()?,
-                }
-            }
-        }
-    }
-    let mut time = batch.time;
-    if timed {
-        let start = next_cell(at)?;
-        at = end_of_cell(start)?;
-        time = cells::time(&text[start..at]).ok()?;
-    }
-    let next = at + if text[at] == b'\n' { 1 } else { text[at..].starts_with(b"\r\n").then_some(2)? };
-    batch.time = time;
-    batch.push_event(event.id, event.parameters.len(), [0; 2]);
-    Some(next)
-}
 
 /// Splits the first line of `text`, if it has no quotes and can have no spaces. Returns its length with its ending.
 #[inline(always)]

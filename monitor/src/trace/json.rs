@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use pltrace_evaluator::{Value, text_from_bytes};
+use pltrace_evaluator::{Text, Value, text_from_bytes};
 
 use super::json_fields::{Field, Kind, split, split_plain};
 use super::json_plain::read_plain;
@@ -131,7 +131,7 @@ impl Parser {
     ) -> Result<(), Malformed> {
         while batch.has_room() {
             if self.reader.has_usual_names
-                && lines.take_each(batch, |text, start, batch| read_plain(text, start, names, batch))
+                && lines.take_each(batch, |window, event| read_plain(window, &names.forms, event))
             {
                 continue;
             }
@@ -288,7 +288,7 @@ impl Reader {
 
 /// JSON has types of its own, which an untyped parameter keeps.
 #[inline(always)]
-pub(super) fn read_into(
+fn read_into(
     place: &mut Value,
     (text, kind): Cell,
     parameter: &Parameter,
@@ -330,6 +330,6 @@ fn literal(text: &[u8]) -> Option<Value> {
 
 /// A recording's strings already have their stray bytes escaped, and must not have it done again.
 #[inline(always)]
-fn json_text(bytes: &[u8]) -> smol_str::SmolStr {
+fn json_text(bytes: &[u8]) -> Text {
     str::from_utf8(bytes).map_or_else(|_| text_from_bytes(bytes), Into::into)
 }

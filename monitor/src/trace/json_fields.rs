@@ -7,8 +7,8 @@ use std::ops::Range;
 use serde::de::{Deserializer as _, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
+use super::Malformed;
 use super::lines::ending_length;
-use super::{Malformed, words};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
@@ -46,13 +46,13 @@ pub(super) fn split_plain(text: &[u8], fields: &mut Vec<Field>) -> Option<usize>
 }
 
 #[inline(always)]
-pub(super) fn after_space(text: &[u8], at: usize) -> usize {
+fn after_space(text: &[u8], at: usize) -> usize {
     at + usize::from(text.get(at) == Some(&b' '))
 }
 
 /// The plain value at `at`.
 #[inline(always)]
-pub(super) fn value(text: &[u8], at: usize) -> Option<(Range<usize>, Kind)> {
+fn value(text: &[u8], at: usize) -> Option<(Range<usize>, Kind)> {
     match text.get(at)? {
         b'"' => Some((string(text, at + 1)?, Kind::String)),
         _ => Some((at..at + literal_length(&text[at..])?, Kind::Other)),
@@ -61,14 +61,7 @@ pub(super) fn value(text: &[u8], at: usize) -> Option<(Range<usize>, Kind)> {
 
 #[inline(always)]
 fn string(text: &[u8], start: usize) -> Option<Range<usize>> {
-    let mut end = start;
-    loop {
-        end = words::end_of_plain(text, end, b'\\')?;
-        if matches!(text[end], b'"' | b'\\' | ..b' ') {
-            break;
-        }
-        end += 1;
-    }
+    let end = start + text.get(start..)?.iter().position(|byte| matches!(byte, b'"' | b'\\' | ..b' '))?;
     (text[end] == b'"').then_some(start..end)
 }
 

@@ -1,50 +1,50 @@
-//! Reads the commonest lines of JSON outright: `event` first, the parameters in their order, and nothing
-//! else but `time`, `pid` and `tid`.
+//! Reads the commonest lines of JSON outright: `event` first, the parameters in their order, nothing else but
+//! `time`, `pid` and `tid`, and only plain ints and ASCII strings as values.
 
-use super::json::read_into;
-use super::json_fields::{Kind, after_space, value};
-use super::names::Names;
-use super::{Batch, cells, words};
+use super::batch::PlainEvent;
+use super::forms::Forms;
+use super::window::{Literal, Window};
 
-/// Adds the line at `start` if it has that form. Returns where the next line starts.
+const OPENING: Literal = Literal::new(b"{\"event\":");
+const TIME: Literal = Literal::new(b"\"time\":");
+const IDS: [Literal; 2] = [Literal::new(b"\"pid\":"), Literal::new(b"\"tid\":")];
+
+/// Reads the window's line if it has that form, and returns its length.
 #[inline(always)]
-pub(super) fn read_plain(text: &[u8], start: usize, names: &Names, batch: &mut Batch) -> Option<usize> {
-    let name_start = after_space(text, start + text[start..].starts_with(b"{\"event\":").then_some(9)?) + 1;
-    let name_end = words::end_of_plain(text, name_start, b'\\')
-        .filter(|&end| text[name_start - 1] == b'"' && text[end] == b'"')?;
-    let event = names.find_in(text, name_start, name_end)?;
-    let (mut time, mut ids, mut at) = (batch.time, [0; 2], name_end + 1);
-    let mut parameters = batch.arguments(event.parameters.len()).iter_mut().zip(&event.parameters).peekable();
-    while text[at] == b',' {
-        let start = after_space(text, at + 1) + 1;
-        let end = words::end_of_plain(text, start, b'\\')
-            .filter(|&end| text[start - 1] == b'"' && text[end..].starts_with(b"\":"))?;
-        let (name, value_start) = (&text[start..end], after_space(text, end + 2));
-        let parameter = parameters.next_if(|(_, parameter)| parameter.name.as_bytes() == name);
-        if let Some((int, end)) =
-            words::short_int(text, value_start).filter(|&(_, end)| matches!(text[end], b',' | b'}'))
-            && parameter.as_ref().is_some_and(|(_, parameter)| parameter.value_type.takes_ints())
+pub(super) fn read_plain(window: Window, forms: &Forms, event: PlainEvent) -> Option<usize> {
+    let after_label =
+        |at: usize, label: &Literal| Some(window.after_any_space(window.after_literal(at, label)?));
+    let string = |at: usize| {
+        let start = window.after(at, b'"')?;
+        let end = window.end_of_plain(start, b' ', [b'"', b'\\'])?;
+        Some((start..end, window.after(end, b'"')?))
+    };
+    let (name, mut at) = string(after_label(0, &OPENING)?)?;
+    let form = forms.find(window, name)?;
+    let stamp = &mut event.entry.stamp;
+    let mut parameters = event.arguments.iter_mut().zip(&form.parameters);
+    let mut awaited = parameters.next();
+    while let Some(field) = window.after(at, b',').map(|at| window.after_any_space(at)) {
+        if let Some((place, parameter)) = &mut awaited
+            && let Some(start) = after_label(field, &parameter.label)
         {
-            cells::set_int(parameter?.0, int);
-            at = end;
-            continue;
-        }
-        let (range, kind) = value(text, value_start)?;
-        at = range.end + usize::from(kind == Kind::String);
-        match (parameter, name) {
-            (Some((place, parameter)), _) => read_into(place, (&text[range], kind), parameter, event).ok()?,
-            (None, b"time") => time = cells::time(&text[range]).ok()?,
-            (None, b"pid" | b"tid") => ids[usize::from(name == b"tid")] = cells::id(&text[range], "").ok()?,
-            _ => return None,
+            at = parameter.read_int(place, window, start, |_| true).or_else(|| {
+                let (text, end) = string(start).filter(|_| parameter.takes_text())?;
+                window.read_text(text, place).map(|()| end)
+            })?;
+            awaited = parameters.next();
+        } else if let Some(start) = after_label(field, &TIME) {
+            (stamp.time, at) = window.time(start)?;
+        } else {
+            let (id, start) = [&mut stamp.pid, &mut stamp.tid]
+                .into_iter()
+                .zip(&IDS)
+                .find_map(|(id, label)| Some((id, after_label(field, label)?)))?;
+            let (number, end) = window.int(start)?;
+            (*id, at) = (number.try_into().ok()?, end);
         }
     }
-    let next = match text[at..] {
-        _ if parameters.next().is_some() => return None,
-        [b'}', b'\n', ..] => at + 2,
-        [b'}', b'\r', b'\n', ..] => at + 3,
-        _ => return None,
-    };
-    batch.time = time;
-    batch.push_event(event.id, event.parameters.len(), ids);
-    Some(next)
+    let length = window.line_ending_at(window.after(at, b'}')?).filter(|_| awaited.is_none());
+    (event.entry.kind, event.entry.count) = (form.id.0, form.parameters.len() as u32);
+    length
 }

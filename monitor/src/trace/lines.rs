@@ -2,6 +2,8 @@
 
 use std::io::{self, Read};
 
+use super::batch::PlainEvent;
+use super::window::Window;
 use super::{Batch, Malformed, TraceError};
 use crate::limits;
 
@@ -57,8 +59,10 @@ impl<R: Read> Lines<R> {
                 return Err(self.malformed(format!("it is longer than {} MiB", limits::LINE_BYTES >> 20)));
             }
             self.buffer.resize(self.buffer.len().max(self.filled + READ_BYTES / 2), 0);
+            // Every line must have a whole window.
+            let room = self.buffer.len() - Window::BYTES;
             let searched = self.filled.saturating_sub(1).max(self.whole);
-            match self.reader.read(&mut self.buffer[self.filled..]) {
+            match self.reader.read(&mut self.buffer[self.filled..room]) {
                 Ok(0) => {
                     self.is_exhausted = true;
                     self.buffer[self.filled] = b'\n';
@@ -97,21 +101,20 @@ impl<R> Lines<R> {
         self.number += lines;
     }
 
-    /// Takes lines into `batch` for as long as `read` can: it is given the text and where its line starts, and
-    /// returns where the next does. Returns whether any were taken.
-    #[inline(always)]
+    /// Takes lines into `batch` for as long as `read` can, which returns the length of each. Returns whether it took any.
+    #[inline(never)]
     pub fn take_each(
         &mut self,
         batch: &mut Batch,
-        mut read: impl FnMut(&[u8], usize, &mut Batch) -> Option<usize>,
+        read: impl Fn(Window, PlainEvent) -> Option<usize>,
     ) -> bool {
-        let (text, mut start, mut lines) = (self.unread(), 0, 0);
-        while batch.has_room()
-            && let Some(next) = read(text, start, batch)
-        {
-            (start, lines) = (next, lines + 1);
-        }
-        self.skip(start, lines);
+        let mut rest = &self.buffer[self.start..self.whole + Window::BYTES - 1];
+        let lines = batch.extend_plainly(|event| {
+            let length = read(Window(rest.first_chunk()?), event)?;
+            rest = &rest[length..];
+            Some(())
+        });
+        self.skip(self.whole + Window::BYTES - 1 - rest.len() - self.start, lines as u64);
         lines > 0
     }
 

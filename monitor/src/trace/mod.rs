@@ -18,7 +18,9 @@
 mod batch;
 mod cells;
 mod csv;
+mod csv_plain;
 mod csv_rows;
+mod forms;
 mod json;
 mod json_fields;
 mod json_plain;
@@ -26,12 +28,13 @@ mod lines;
 mod monpoly;
 mod names;
 mod recording;
-mod words;
+mod window;
 
 use std::io::{self, Read};
 use std::path::Path;
 
 pub use self::batch::Batch;
+pub(crate) use self::batch::Entry;
 use self::lines::Lines;
 use self::names::Names;
 pub use self::recording::{Json, RECORDING_VERSION, Recorder};
@@ -147,9 +150,7 @@ impl<R: Read> Trace<R> {
         let options = Options { joined_late: self.joined_late(), ..Options::default() };
         let mut monitor = Monitor::with_options(&self.names.spec, options, observer);
         while let Some(batch) = self.next_batch()? {
-            batch.warnings().for_each(|warning| monitor.observer_mut().warning(warning));
-            monitor.expect(batch);
-            if batch.inputs().any(|input| monitor.apply(&input).is_err()) {
+            if monitor.apply_batch(batch).is_err() {
                 break;
             }
         }

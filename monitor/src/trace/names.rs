@@ -6,15 +6,15 @@ use foldhash::fast::FixedState;
 use hashbrown::HashTable;
 use pltrace_evaluator::{Printable, text_from_bytes};
 
-use super::{Batch, words};
+use super::Batch;
+use super::forms::Forms;
 use crate::{EventType, Input, Spec};
 
 pub(super) struct Names {
     pub spec: Spec,
     /// Only the spec's own names go in, so a fixed seed is safe.
     events: HashTable<EventType>,
-    /// Events by their packed name, where that needs no probing. `events` has them all.
-    short: Box<[Option<(u128, EventType)>; SHORT_SLOTS]>,
+    pub forms: Forms,
     /// Declared names that the trace has not yet spelt in another letter case.
     unmistaken: Vec<String>,
 }
@@ -22,14 +22,6 @@ pub(super) struct Names {
 #[inline(always)]
 fn hash(name: &[u8]) -> u64 {
     FixedState::default().hash_one(name)
-}
-
-const SHORT_SLOTS: usize = 256;
-
-#[inline(always)]
-fn short_slot(packed: u128) -> usize {
-    ((packed as u64 ^ ((packed >> 64) as u64).rotate_left(3)).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56)
-        as usize
 }
 
 impl Names {
@@ -40,16 +32,8 @@ impl Names {
                 hash(event.name.as_bytes())
             });
         }
-        let mut short = Box::new([const { None }; SHORT_SLOTS]);
-        for event in spec.inputs() {
-            if let Some(packed) =
-                words::packed(&[event.name.as_bytes(), &[0; 16]].concat(), 0, event.name.len())
-            {
-                short[short_slot(packed)] = Some((packed, event.clone()));
-            }
-        }
         Self {
-            short,
+            forms: Forms::new(spec.inputs()),
             spec: spec.clone(),
             events,
             unmistaken: spec.events().map(|event| event.name.to_string()).collect(),
@@ -58,16 +42,6 @@ impl Names {
 
     pub fn find(&self, name: &[u8]) -> Option<&EventType> {
         self.events.find(hash(name), |event| event.name.as_bytes() == name)
-    }
-
-    /// The event whose name is `text[start..end]`, which has no NUL.
-    #[inline(always)]
-    pub fn find_in(&self, text: &[u8], start: usize, end: usize) -> Option<&EventType> {
-        match words::packed(text, start, end - start).map(|packed| (packed, &self.short[short_slot(packed)]))
-        {
-            Some((packed, Some((known, event)))) if packed == *known => Some(event),
-            _ => self.find(&text[start..end]),
-        }
     }
 
     /// Adds an event that the spec does not declare.

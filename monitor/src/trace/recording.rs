@@ -109,7 +109,7 @@ impl<W: Write> Recorder<W> {
                 Value::Unreadable(reason) => {
                     serde_json::to_writer(&mut *writer, &Special::Unreadable(reason))?
                 }
-                Value::Text(ref text) => serde_json::to_writer(&mut *writer, text.as_str())?,
+                Value::Text(ref text) => serde_json::to_writer(&mut *writer, &**text)?,
                 _ => write!(writer, "{}", Json(value))?,
             }
         }

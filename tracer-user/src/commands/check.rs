@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use pltrace_monitor::trace::{Format, Trace, TraceError, TraceOptions};
-use pltrace_monitor::{Observer, Spec, Verdict};
+use pltrace_monitor::{Spec, Verdict};
 
 use crate::cli::{Check, TraceFormat};
 use crate::report::Reporter;
@@ -91,9 +91,7 @@ fn check_one(
     let mut session =
         Session::new(spec, &arguments.shared, trace.joined_late() && !arguments.assume_fresh, reporter)?;
     while let Some(batch) = trace.next_batch().map_err(describe)? {
-        batch.warnings().for_each(|warning| session.monitor.observer_mut().warning(warning));
-        session.monitor.expect(batch);
-        if !(batch.inputs().all(|input| session.apply(&input)) && session.flush()) {
+        if !(session.apply_batch(batch) && session.flush()) {
             break;
         }
     }

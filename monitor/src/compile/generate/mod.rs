@@ -2,7 +2,7 @@
 
 mod marks;
 
-use pltrace_evaluator::{Binary, Code, Context, Op, Operand, Path, Value, Variable};
+use pltrace_evaluator::{Code, Op, Operand, Path, Value, Variable};
 
 use super::ScopePlan;
 use crate::model::{Assignment, Expression, Model, Place, Root, Statement, VariableId};
@@ -204,12 +204,13 @@ impl Generator<'_> {
         for deadline in
             layout.deadlines.iter().filter(|deadline| deadline.clock_slot == layout.keys + id.index)
         {
-            let after = Expression::Constant(self.model.timers[deadline.timer].after.into());
-            let due = Expression::Binary(Binary::Add, Box::new([Expression::Context(Context::Time), after]));
-            self.evaluate_into(
-                if starts { &due } else { &Expression::Constant(Value::Null) },
-                self.slot(id.scope, deadline.slot),
-            );
+            let (to, after) = (self.slot(id.scope, deadline.slot), self.model.timers[deadline.timer].after);
+            let op = if starts {
+                Op::Deadline { to, after }
+            } else {
+                Op::Copy { to, from: self.constant(Value::Null) }
+            };
+            self.push(op);
         }
         self.mark_written(Root::State(id), &[]);
     }

@@ -1,10 +1,11 @@
 //! Finds the instances that an event concerns, and runs their rules.
 
+mod lanes;
 mod lifetime;
 mod lineage;
 mod sliced;
 
-use pltrace_evaluator::{Fault, Operand, Value};
+use pltrace_evaluator::{Fault, Progress, Trail, Value};
 use smallvec::SmallVec;
 
 use self::lineage::InstanceStore;
@@ -13,14 +14,14 @@ use super::host::{Finding, Occurrence};
 use super::rows::{Key, Row};
 use super::run::{Context, Subject};
 use super::slices::Slices;
-use super::table::{Hint, Table};
+use super::table::Table;
 use super::timers::Due;
 use crate::Indexing;
-use crate::compile::{CompiledRule, Lookup, Program, Route, Selector, Start};
+use crate::compile::{CompiledRule, Lookup, Program, Route, Selector, Start, Way};
 use crate::model::{KeySet, Trigger};
 
 /// Up to this many instances, an event reaches them all, so that their histories are complete.
-pub(super) const FEW: usize = 4;
+pub(super) const FEW: usize = 16;
 
 pub(super) struct Scopes {
     /// By scope. A sliced scope's is empty.
@@ -53,37 +54,13 @@ impl Scopes {
 
     #[inline(always)]
     pub fn deliver(&mut self, occurrence: &Occurrence, context: &mut Context) {
-        let has_unreadable =
-            occurrence.arguments.iter().any(|argument| matches!(argument, Value::Unreadable(_)));
         for route in &context.program.routes[occurrence.id.index()] {
-            if route.is_direct && !has_unreadable {
-                self.deliver_directly(route, occurrence, context);
-            } else if route.takes_any_arguments && !has_unreadable && self.slices[route.scope].is_some() {
-                self.deliver_to_slices(route, |_| true, occurrence, context);
-            } else {
-                self.deliver_generally(route, occurrence, context);
+            match &route.way {
+                Way::Direct(lane) => self.deliver_directly(route, lane, occurrence, context),
+                Way::Sliced(lanes) => self.deliver_to_known_slices(route, lanes, occurrence, context),
+                Way::General => self.deliver_generally(route, occurrence, context),
             }
         }
-    }
-
-    #[inline(always)]
-    fn deliver_directly(&mut self, route: &Route, occurrence: &Occurrence, context: &mut Context) {
-        let target = &route.targets[0];
-        let key = Key::in_arguments(&target.selector.keys, occurrence.arguments);
-        let Some(row) =
-            self.tables[route.scope].find(key).or_else(|| self.start_directly(route, key, context))
-        else {
-            return;
-        };
-        self.record(route.scope, row, target.shape, occurrence, context);
-        self.run_rules(route, row, |_, _| true, occurrence, context);
-    }
-
-    #[inline(never)]
-    fn start_directly(&mut self, route: &Route, key: Key, context: &mut Context) -> Option<Row> {
-        let named = route.starts.first()?.parents.keys.named;
-        let parent = self.tables[context.program.scopes[route.scope].parent?].find(key.on(named))?;
-        Some(self.create(route.scope, parent, key, context))
     }
 
     #[inline(never)]
@@ -155,9 +132,9 @@ impl Scopes {
             accepts(rule)
                 && (route.targets.len() == 1 || agrees(&route.targets[rule.target].selector, values))
         };
-        self.run_rules(route, row, applies, occurrence, context);
+        let trail = self.run_rules((route.scope, row), &route.rules, applies, occurrence, context);
         if let (Lookup::Group(group), true) =
-            (target.selector.lookup, may_rest && is_only_target && context.run.results.is_inert())
+            (target.selector.lookup, may_rest && is_only_target && trail.is_inert())
         {
             self.tables[route.scope].rest(group, row);
         }
@@ -194,7 +171,7 @@ impl Scopes {
         self.tables[scope].history.record(
             row,
             entry,
-            &context.program.shapes[shape as usize],
+            &context.program.shapes[shape as usize].stored,
             occurrence.arguments,
         );
     }
@@ -202,36 +179,71 @@ impl Scopes {
     #[inline(always)]
     fn run_rules(
         &mut self,
-        route: &Route,
-        row: Row,
+        (scope, row): (usize, Row),
+        rules: &[CompiledRule],
         applies: impl Fn(&CompiledRule, &[Value]) -> bool,
         occurrence: &Occurrence,
         context: &mut Context,
-    ) {
-        let scope = route.scope;
-        context.run.results.begin();
-        for rule in &route.rules {
-            let (outer, inner) = self.tables.split_at_mut(scope);
-            let parent = inner[0].rows.header(row).parent;
-            let values = inner[0].rows.values_mut(row);
+    ) -> Trail {
+        let mut trail = Trail::default();
+        for rule in rules {
+            let values = self.tables[scope].rows.values_mut(row);
             if !applies(rule, values) {
                 continue;
             }
-            context.evaluate(
-                &rule.code,
-                occurrence,
-                InstanceStore { values, outer, program: context.program, scope, parent },
+            let mut progress = context.run.evaluator.run_quickly(
+                &rule.quick,
+                values,
+                occurrence.arguments,
+                occurrence.stamp.time,
             );
-            if !context.run.results.findings.is_empty() {
-                self.act_on_findings(scope, row, rule, occurrence, context);
+            if (progress.next as usize) < rule.code.ops.len() {
+                progress.trail = self.finish_rule((scope, row), rule, progress, occurrence, context);
             }
-            if context.run.results.done {
-                return self.end(scope, row, context.program, context.run);
+            trail = trail.and(progress.trail);
+            if trail.done {
+                break;
             }
         }
-        if context.run.results.changed {
-            self.tables[scope].wake(row);
+        self.conclude((scope, row), trail, context);
+        trail
+    }
+
+    /// Follows an instance's rules.
+    #[inline(always)]
+    fn conclude(&mut self, (scope, row): (usize, Row), trail: Trail, context: &mut Context) {
+        if trail.done {
+            return self.end(scope, row, context.program, context.run);
         }
+        self.tables[scope].wake_if(trail.changed, row);
+        if trail.started_clock {
+            context.run.timers.schedule(
+                scope,
+                &self.tables[scope].rows,
+                row,
+                &context.program.scopes[scope].layout,
+                |_| true,
+            );
+        }
+    }
+
+    #[inline(never)]
+    fn finish_rule(
+        &mut self,
+        (scope, row): (usize, Row),
+        rule: &CompiledRule,
+        progress: Progress,
+        occurrence: &Occurrence,
+        context: &mut Context,
+    ) -> Trail {
+        let (outer, inner) = self.tables.split_at_mut(scope);
+        let (parent, program) = (inner[0].rows.header(row).parent, context.program);
+        let store = InstanceStore { values: inner[0].rows.values_mut(row), outer, program, scope, parent };
+        context.evaluate(&rule.code, progress, occurrence, store);
+        if !context.run.results.findings.is_empty() {
+            self.act_on_findings(scope, row, rule, occurrence, context);
+        }
+        context.run.results.trail()
     }
 
     #[inline(never)]
@@ -255,22 +267,13 @@ impl Scopes {
         };
         let mut findings = std::mem::take(&mut context.run.results.findings);
         for (finding, doubted) in findings.drain(..) {
-            let ((scope, row), slot) = match finding {
-                Finding::ClockStarted(Operand::Own(slot)) => ((scope, row), slot),
-                Finding::ClockStarted(Operand::Outer { depth, slot }) => {
-                    (ancestor(&self.tables, program, (scope, row), depth), slot)
-                }
-                finding => {
-                    let report = context.report(finding, doubted, rule, occurrence, &subject);
-                    report.into_iter().for_each(|report| context.publish(report, occurrence.stamp));
-                    continue;
-                }
-            };
-            let layout = &program.scopes[scope].layout;
-            context
-                .run
-                .timers
-                .schedule(scope, &self.tables[scope].rows, row, layout, |clock| clock == slot as usize);
+            if let Finding::OuterClockStarted { depth, slot } = finding {
+                let (scope, row) = ancestor(&self.tables, program, (scope, row), depth);
+                let (rows, layout) = (&self.tables[scope].rows, &program.scopes[scope].layout);
+                context.run.timers.schedule(scope, rows, row, layout, |clock| clock == slot as usize);
+            } else if let Some(report) = context.report(finding, doubted, rule, occurrence, &subject) {
+                context.publish(report, occurrence.stamp);
+            }
         }
         context.run.results.findings = findings;
     }
@@ -289,27 +292,6 @@ impl Scopes {
         let values = self.tables[due.scope as usize].rows.values_mut(due.row);
         values[layout.deadlines[due.deadline as usize].slot] = Value::Null;
         values[..layout.keys].iter().cloned().collect()
-    }
-
-    pub fn warm<'a>(&self, deliveries: impl Iterator<Item = (&'a Route, &'a [Value])>) {
-        let mut hints = SmallVec::<[Hint; 512]>::new();
-        deliveries.for_each(|(route, arguments)| match &self.slices[route.scope] {
-            Some(slices) => route
-                .rules
-                .iter()
-                .take(1)
-                .for_each(|rule| slices.prefetch_entries(rule, arguments, &mut hints)),
-            None => {
-                let Some(Selector { keys, lookup }) = route.targets.first().map(|target| &target.selector)
-                else {
-                    return;
-                };
-                hints.push(
-                    self.tables[route.scope].prefetch_entry(*lookup, Key::in_arguments(keys, arguments)),
-                );
-            }
-        });
-        hints.iter().for_each(Hint::prefetch_row);
     }
 }
 

@@ -6,7 +6,7 @@ use super::{Scopes, select};
 use crate::compile::{CompiledRule, Program, Route};
 use crate::engine::host::Occurrence;
 use crate::engine::run::{Context, Run};
-use crate::engine::slices::Parent;
+use crate::engine::slices::{Parent, Slices};
 use crate::engine::timers::Due;
 use crate::model::KeySet;
 
@@ -66,6 +66,14 @@ impl Scopes {
             }
         }
         slices.publish(context);
+    }
+
+    /// Whether [`Self::note_time`] has anyone to tell.
+    pub fn replays_time(&self, program: &Program) -> bool {
+        let mut scopes = self.slices.iter().zip(&program.scopes);
+        scopes.any(|(slices, plan)| {
+            slices.as_ref().is_some_and(Slices::is_replayed) && !plan.layout.deadlines.is_empty()
+        })
     }
 
     /// Tells the slices that replay the past that every deadline before `reached` has fired.

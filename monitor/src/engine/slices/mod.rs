@@ -9,17 +9,17 @@ mod replay;
 mod seen;
 mod shared;
 
-use pltrace_evaluator::{Time, Value};
+use pltrace_evaluator::{Progress, Time, Value};
 
 use self::binding::Binding;
 use self::replay::Replayed;
 use self::seen::{Age, Seen};
 use self::shared::Shared;
-use super::host::{Finding, Occurrence};
+use super::host::Occurrence;
 use super::instances::{ancestor, may_have_missed_events};
 use super::rows::{Key, Row};
 use super::run::{Context, Report, Run, Subject};
-use super::table::{Hint, Table};
+use super::table::Table;
 use super::timers::Due;
 use crate::compile::slicing::Step;
 use crate::compile::{CompiledRule, Program};
@@ -76,6 +76,7 @@ struct Job<'a> {
     step: &'a Step,
     shape: u32,
     occurrence: &'a Occurrence<'a>,
+    progress: Progress,
 }
 
 impl Slices {
@@ -126,7 +127,6 @@ impl Slices {
         }
     }
 
-    #[inline(always)]
     pub fn step(
         &mut self,
         parent: &Parent,
@@ -138,25 +138,46 @@ impl Slices {
         let Some(step) = &rule.step else { return };
         let mut storage = None;
         let key = self.common.event_key(parent, rule, occurrence, &mut storage);
-        let job = Job { parent, rule, step, shape, occurrence };
+        let job = Job { parent, rule, step, shape, occurrence, progress: Progress::default() };
         match &mut self.strategy {
             Strategy::Shared(shared) => shared.step(&mut self.common, job, key, context),
             Strategy::Replayed(replayed) => replayed.step(&mut self.common, job, key, context),
         }
     }
 
-    /// Starts fetching what a rule will look up first.
-    #[inline(always)]
-    pub fn prefetch_entries<'a>(
-        &'a self,
-        rule: &CompiledRule,
-        arguments: &[Value],
-        hints: &mut impl Extend<Hint<'a>>,
+    /// Goes on with a rule that began on one slice, which binds all of the event's keys.
+    pub fn finish_step(
+        &mut self,
+        parent: &Parent,
+        (rule, shape): (&CompiledRule, u32),
+        (slice, progress): (Row, Progress),
+        occurrence: &Occurrence,
+        context: &mut Context,
     ) {
-        if let (Some(step), Strategy::Shared(shared)) = (&rule.step, &self.strategy) {
-            let key = Key::in_arguments(&rule.trigger.keys, arguments);
-            hints.extend(step.shown.map(|shown| self.common.seen.prefetch_entry(shown, key)));
-            hints.extend([shared.prefetch_entry(step, key)]);
+        let (Some(step), Strategy::Shared(shared)) = (&rule.step, &mut self.strategy) else { return };
+        let key = Key::in_arguments(&rule.trigger.keys, occurrence.arguments);
+        let job = Job { parent, rule, step, shape, occurrence, progress };
+        match step.partial {
+            Some(_) => _ = shared.step_slice(&mut self.common, job, key, slice, context),
+            None => shared.step(&mut self.common, job, key, context),
+        }
+    }
+
+    pub fn is_replayed(&self) -> bool {
+        matches!(self.strategy, Strategy::Replayed(_))
+    }
+
+    /// The slices of a facet, if instances share them.
+    pub fn table(&self, facet: usize) -> Option<&Table> {
+        if let Strategy::Shared(shared) = &self.strategy { Some(&shared.trees[facet].table) } else { None }
+    }
+
+    #[inline(always)]
+    pub fn table_mut(&mut self, facet: usize) -> Option<&mut Table> {
+        if let Strategy::Shared(shared) = &mut self.strategy {
+            Some(&mut shared.trees[facet].table)
+        } else {
+            None
         }
     }
 
@@ -194,7 +215,14 @@ impl Slices {
         };
         for route in &program.routes[id.index()] {
             for (rule, step) in route.rules.iter().filter_map(|rule| Some((rule, rule.step.as_ref()?))) {
-                let job = Job { parent, rule, step, shape: route.targets[rule.target].shape, occurrence };
+                let job = Job {
+                    parent,
+                    rule,
+                    step,
+                    shape: route.targets[rule.target].shape,
+                    occurrence,
+                    progress: Progress::default(),
+                };
                 match &mut self.strategy {
                     Strategy::Shared(shared) => {
                         _ = shared.step_slice(&mut self.common, job, binding.key(), due.row, context)
@@ -273,9 +301,8 @@ impl Common {
     }
 }
 
-/// Whether a rule's findings include more than starting a clock.
-fn has_news(run: &Run) -> bool {
-    run.results.findings.iter().any(|(finding, _)| !matches!(finding, Finding::ClockStarted(_)))
+fn has_findings(run: &Run) -> bool {
+    !run.results.findings.is_empty()
 }
 
 /// Removes the rows of `table` that belong to an enclosing instance.

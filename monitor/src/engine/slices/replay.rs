@@ -2,10 +2,10 @@
 
 use std::cell::Cell;
 
-use pltrace_evaluator::{Code, Time, Value};
+use pltrace_evaluator::{Code, Progress, Time, Value};
 
 use super::binding::Binding;
-use super::{Common, Job, Parent, has_news, remove_under};
+use super::{Common, Job, Parent, has_findings, remove_under};
 use crate::compile::ScopePlan;
 use crate::engine::host::{Finding, Occurrence, Store};
 use crate::engine::rows::{Header, Key, Row};
@@ -145,7 +145,7 @@ impl Replayed {
             context,
         );
         let Table { rows, history, .. } = &self.instances;
-        if has_news(context.run) {
+        if has_findings(context.run) {
             let keys = &rows.values(row)[..layout.keys];
             common.gather_reports(job, keys, &|| history.events(row, program, keys), context);
         }
@@ -169,11 +169,15 @@ fn run_rule(
     table.history.record(
         row,
         context.run.entry(occurrence, shape),
-        &context.program.shapes[shape as usize],
+        &context.program.shapes[shape as usize].stored,
         occurrence.arguments,
     );
-    context.run.results.begin();
-    context.evaluate(code, occurrence, ReplayStore { values: table.rows.values_mut(row), outer });
+    context.evaluate(
+        code,
+        Progress::default(),
+        occurrence,
+        ReplayStore { values: table.rows.values_mut(row), outer },
+    );
 }
 
 fn replay_timers(

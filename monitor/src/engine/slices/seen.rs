@@ -7,10 +7,9 @@ use pltrace_evaluator::Value;
 use super::binding::Binding;
 use super::remove_under;
 use crate::Indexing;
-use crate::compile::Lookup;
 use crate::engine::rows::{Header, Key};
 use crate::engine::run::Run;
-use crate::engine::table::{Hint, Table};
+use crate::engine::table::Table;
 use crate::model::KeySet;
 
 /// When a combination became complete, then when each of its parts up to then was first seen.
@@ -40,11 +39,6 @@ impl Seen {
         is_new
     }
 
-    #[inline(always)]
-    pub fn prefetch_entry(&self, shown: usize, key: Key) -> Hint<'_> {
-        self.tables[shown].1.prefetch_entry(Lookup::Exact, key)
-    }
-
     pub fn close(&mut self, parent: Key, run: &mut Run) {
         self.tables.iter_mut().for_each(|(_, table)| remove_under(table, parent, run));
     }
@@ -55,7 +49,7 @@ impl Seen {
             (Vec::new(), vec![partial], HashSet::new(), Vec::new());
         while let Some(binding) = open.pop() {
             if known.len() > run.max_instances {
-                run.is_overrun = true;
+                run.overrun();
                 return Vec::new();
             }
             let Some(missing) = self.all_keys.without(binding.bound).iter().next() else {

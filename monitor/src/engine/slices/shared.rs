@@ -9,15 +9,15 @@ use std::cell::Cell;
 use pltrace_evaluator::{Code, Value};
 
 use super::binding::Binding;
-use super::{Common, Job, Parent, has_news, remove_under};
-use crate::compile::slicing::{SlicePlan, Step};
-use crate::compile::{Layout, Lookup, Program, ScopePlan};
+use super::{Common, Job, Parent, has_findings, remove_under};
+use crate::compile::slicing::SlicePlan;
+use crate::compile::{Facts, Layout, Lookup, Program, ScopePlan};
 use crate::engine::history::DEPTH;
 use crate::engine::host::{Finding, Store};
 use crate::engine::instances::FEW;
 use crate::engine::rows::{Header, Key, Row};
 use crate::engine::run::{Context, Run};
-use crate::engine::table::{Hint, Table};
+use crate::engine::table::Table;
 use crate::engine::timers::Due;
 use crate::model::KeySet;
 use crate::{Indexing, PastEvent};
@@ -25,14 +25,14 @@ use crate::{Indexing, PastEvent};
 pub(super) struct Shared {
     facet_of: Vec<usize>,
     /// By facet.
-    trees: Vec<Tree>,
+    pub trees: Vec<Tree>,
     /// What the current rule wrote that does not belong in the slice that it read.
     overlay: Vec<(usize, Value)>,
     reached: Vec<Row>,
 }
 
-struct Tree {
-    table: Table,
+pub(super) struct Tree {
+    pub table: Table,
     /// The sets of keys that its slices bind.
     domains: Vec<KeySet>,
     /// For each group, its keys, and the parts of them that slices bind.
@@ -70,13 +70,6 @@ impl Shared {
         &self.trees[self.facet_of[plan.layout.deadlines[due.deadline as usize].slot]].table
     }
 
-    /// Starts fetching the entry that a rule's lookup will begin at.
-    #[inline(always)]
-    pub fn prefetch_entry(&self, step: &Step, key: Key) -> Hint<'_> {
-        let lookup = step.partial.as_ref().map_or(Lookup::Exact, |partial| Lookup::Group(partial.group));
-        self.trees[step.facets[0]].table.prefetch_entry(lookup, key)
-    }
-
     pub fn expire(&mut self, due: &Due, plan: &ScopePlan) {
         let slot = plan.layout.deadlines[due.deadline as usize].slot;
         self.trees[self.facet_of[slot]].table.rows.values_mut(due.row)[slot] = Value::Null;
@@ -93,7 +86,7 @@ impl Shared {
         let are_many = reached.len() > FEW;
         for slice in reached.drain(..) {
             let is_whole = self.step_slice(common, job, key, slice, context);
-            if (are_many || !is_whole) && context.run.results.is_inert() {
+            if (are_many || !is_whole) && context.run.results.trail().is_inert() {
                 self.trees[facet].table.rest(partial.group, slice);
             }
         }
@@ -111,7 +104,7 @@ impl Shared {
                 .map_or_else(|| (tree.inherited_owner(key), false), |slice| (slice, true));
         }
         self.evaluate(&job.rule.code, job, key, common.all_keys, context);
-        if has_news(context.run) {
+        if has_findings(context.run) {
             self.report(common, job, &Binding::of(key, common.all_keys), context);
         }
         self.commit(common, job, key, context);
@@ -159,9 +152,9 @@ impl Shared {
             // All of these instances left the slice earlier.
             return context.run.results.findings.clear();
         }
-        if has_news(context.run) && binding.bound == common.all_keys {
+        if has_findings(context.run) && binding.bound == common.all_keys {
             self.report(common, job, &binding, context);
-        } else if has_news(context.run) {
+        } else if has_findings(context.run) {
             let (overlay, changed) = (std::mem::take(&mut self.overlay), context.run.results.changed);
             for (finding, _) in std::mem::take(&mut context.run.results.findings) {
                 if let Finding::Fault(fault) = finding {
@@ -197,7 +190,6 @@ impl Shared {
     #[inline(always)]
     fn evaluate(&mut self, code: &Code, job: Job, key: Key, all_keys: KeySet, context: &mut Context) {
         self.overlay.clear();
-        context.run.results.begin();
         let Self { facet_of, trees, overlay, .. } = self;
         let store = SliceStore {
             facet_of,
@@ -208,7 +200,7 @@ impl Shared {
             main_facet: job.step.facets[0],
             parent: job.parent,
         };
-        context.evaluate(code, job.occurrence, store);
+        context.evaluate(code, job.progress, job.occurrence, store);
     }
 
     fn report(&self, common: &mut Common, job: Job, instance: &Binding, context: &mut Context) {
@@ -250,7 +242,7 @@ impl Shared {
                     context.run.entry(job.occurrence, job.shape),
                     &context.program.shapes[job.shape as usize],
                 );
-                table.history.record(slice, entry, shape, job.occurrence.arguments);
+                table.history.record(slice, entry, &shape.stored, job.occurrence.arguments);
             }
             if changed {
                 table.wake(slice);
@@ -292,9 +284,13 @@ impl Tree {
             }
         }
         let header = Header { serial: run.new_serial(), parent, bound: binding.bound };
-        self.table.insert(header, |slot| {
+        let slice = self.table.insert(header, |slot| {
             binding.values.get(slot).unwrap_or_else(|| &state[slot - binding.values.len()])
-        })
+        });
+        if binding.bound == KeySet::first(binding.values.len()) {
+            self.table.index.learn(slice, Facts::INSTANCE);
+        }
+        slice
     }
 
     /// The slice that holds the state of the instances that agree with `key`, unless later keys split them.

@@ -17,7 +17,6 @@ mod progress;
 mod quick;
 mod text;
 mod time;
-mod transitions;
 mod value;
 
 pub use arithmetic::{Binary, Comparison, Fault, MAX_TEXT_BYTES, Unary};
@@ -26,8 +25,7 @@ pub use escape::{Printable, text_from_bytes};
 pub use evaluate::{Evaluator, Host, Outcome, Paused};
 pub use map::Map;
 pub use progress::{Progress, Trail};
-pub use quick::Quick;
+pub use quick::{Quick, Transitions};
 pub use text::Text;
 pub use time::Time;
-pub use transitions::Transitions;
 pub use value::{Clock, Object, Process, Unreadable, Value};

@@ -25,6 +25,8 @@ struct Context {
     /// The numbers of the visible sets of variables. The last is the scope's own.
     variables: Vec<usize>,
     is_sliced: bool,
+    /// The rule calls one of its event's arguments `v`.
+    names_argument: bool,
 }
 
 impl Generator {
@@ -45,6 +47,11 @@ impl Generator {
             });
         }
         self.random.shuffle(&mut arguments);
+        if let Some(unnamed) =
+            arguments.iter_mut().find(|argument| *argument == "_" && context.names_argument)
+        {
+            *unnamed = "v".into();
+        }
         format!("{name}({})", arguments.join(", "))
     }
 
@@ -59,6 +66,9 @@ impl Generator {
     fn value(&mut self, context: &Context) -> String {
         match self.random.u8(..10) {
             0 if !context.keys.is_empty() => self.pick(&context.keys),
+            3..6 if context.names_argument => {
+                self.pick(&["v".into(), format!("m{}[v]", context.variables[context.variables.len() - 1])])
+            }
             1 => format!("size(m{})", self.pick(&context.variables)),
             2 => format!("m{}[{}]", self.pick(&context.variables), self.random.u8(..2)),
             3..7 => format!("{}{}", self.pick(&["x", "y"]), context.variables[context.variables.len() - 1]),
@@ -119,10 +129,11 @@ impl Generator {
             return text + &self.scope(context, 1);
         }
         for _ in 0..if self.is_sparse { self.random.u8(..4) } else { self.random.u8(1..6) } {
+            let trigger = self.trigger(&Context { names_argument: true, ..context.clone() });
+            let context = Context { names_argument: trigger.contains('v'), ..context.clone() };
             let actions: Vec<_> = (0..self.random.u8(1..3)).map(|_| self.action(&context)).collect();
             text += &format!(
-                "rules {{ {} \\ {} -> {}; }}\n",
-                self.trigger(&context),
+                "rules {{ {trigger} \\ {} -> {}; }}\n",
                 self.condition(&context),
                 actions.join(", ")
             );

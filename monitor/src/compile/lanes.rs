@@ -113,8 +113,11 @@ impl Program {
         // Reports are made for each instance, so only a slice that is one can run such a rule as it stands.
         let reports = step.partial.as_ref().is_some_and(|partial| partial.reports);
         let member_facts = if reports { Facts::INSTANCE } else { Facts::LIVE };
-        let (seen, group) =
-            (step.shown.map_or(Facts::LIVE, Facts::seen), step.partial.as_ref().map(|partial| partial.group));
+        let seen = step.shown.map_or(Facts::LIVE, Facts::seen);
+        // If all slices but the first bind just these keys, the one that agrees with the event is the only one.
+        let splitting = &self.scopes[route.scope].slicing.as_ref()?.splitting[facet];
+        let is_exact = step.shown.is_some() && splitting.iter().all(|&keys| keys == rule.trigger.keys.named);
+        let group = step.partial.as_ref().filter(|_| !is_exact).map(|partial| partial.group);
         Some(Lane {
             facet: Some(facet),
             table: route.scope + facet * self.scopes.len(),

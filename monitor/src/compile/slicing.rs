@@ -18,6 +18,8 @@ pub(crate) struct SlicePlan {
     pub groups: Vec<Vec<KeySet>>,
     /// The sets of keys that events show together, with the enclosing scopes' keys.
     pub shown: Vec<KeySet>,
+    /// For each facet, the keys of the rules that can split its slices.
+    pub splitting: Vec<Vec<KeySet>>,
     pub needs_replay: bool,
 }
 
@@ -54,7 +56,13 @@ impl SlicePlan {
         facet_of.extend(layout.deadlines.iter().map(|deadline| facets[deadline.clock_slot - layout.keys]));
         facet_of.extend(&facets[..layout.marks.len()]);
         let groups = vec![Vec::new(); distinct.len()];
-        Self { facet_of, groups, shown: Vec::new(), needs_replay: rule_needing_replay(model, id).is_some() }
+        Self {
+            facet_of,
+            splitting: groups.clone(),
+            groups,
+            shown: Vec::new(),
+            needs_replay: rule_needing_replay(model, id).is_some(),
+        }
     }
 
     pub fn add_step(
@@ -77,6 +85,9 @@ impl SlicePlan {
             self.shown.extend((!self.shown.contains(&named)).then_some(named));
             self.shown.iter().position(|&known| known == named).unwrap_or_default()
         });
+        if shown.is_some() && !Usage::of(&rule.body).writes.is_empty() {
+            facets.iter().for_each(|&facet| self.splitting[facet].push(named));
+        }
         let partial = (!omitted.is_empty()).then(|| {
             let (groups, outline) = (&mut self.groups[facets[0]], outline(&rule.body, omitted));
             groups.push(named);

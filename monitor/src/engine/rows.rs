@@ -82,19 +82,35 @@ impl Rows {
     }
 
     /// `value` gives each slot's value.
-    #[inline]
+    #[inline(always)]
     pub fn add<'a>(&mut self, header: Header, value: impl Fn(usize) -> &'a Value) -> Row {
+        let row = self.allocate(header);
+        for (slot, place) in self.values_mut(row).iter_mut().enumerate() {
+            place.assign(value(slot));
+        }
+        row
+    }
+
+    pub fn add_copy(&mut self, header: Header, original: Row) -> Row {
+        let (row, width) = (self.allocate(header), self.width());
+        let ranges = [row, original].map(|row| row as usize * width..(row as usize + 1) * width);
+        let [places, values] = self.values.get_disjoint_mut(ranges).expect("a new row is not the original");
+        places.iter_mut().zip(values).for_each(|(place, value)| place.assign(value));
+        row
+    }
+
+    #[inline(always)]
+    fn allocate(&mut self, header: Header) -> Row {
         let Some(row) = self.free.pop() else {
-            self.values.extend((0..self.width()).map(|slot| value(slot).clone()));
+            self.values.resize_with(self.values.len() + self.width(), Value::default);
             self.headers.push(header);
             return self.headers.len() as Row - 1;
         };
         self.headers[row as usize] = header;
-        self.values_mut(row).iter_mut().enumerate().for_each(|(slot, place)| place.assign(value(slot)));
         row
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, row: Row) {
         self.values_mut(row)
             .iter_mut()

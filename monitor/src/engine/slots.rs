@@ -122,7 +122,7 @@ impl SlotsView<'_> {
     /// It takes no branch on what it loads, so the processor can have many guesses in flight.
     #[inline(always)]
     pub fn guess(self, hash: u32) -> Row {
-        let home = hash as usize & self.mask;
+        let home = (hash as usize & self.mask).min(self.mask - 3);
         let Some(&[first, second, third, fourth]) = self.entries.get(home..home + 4) else { return NO_ROW };
         let wanted = entry(hash, 0);
         (first ^ wanted).min(second ^ wanted).min((third ^ wanted).min(fourth ^ wanted)).min(NO_ROW.into())

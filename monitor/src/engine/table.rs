@@ -108,11 +108,25 @@ impl Table {
     #[inline(always)]
     pub fn insert<'a>(&mut self, header: Header, value: impl Fn(usize) -> &'a Value) -> Row {
         let row = self.rows.add(header, value);
+        self.register(row);
+        row
+    }
+
+    /// Adds a copy of the header's parent, which is a row of this table, with more keys.
+    pub fn insert_copy(&mut self, header: Header, key: Key) -> Row {
+        let row = self.rows.add_copy(header, header.parent);
+        key.bound.iter().for_each(|slot| self.rows.values_mut(row)[slot].assign(key.get(slot)));
+        self.register(row);
+        self.history.copy(header.parent, row);
+        row
+    }
+
+    #[inline(always)]
+    fn register(&mut self, row: Row) {
         self.history.clear(row);
         if !self.is_plain {
             self.index.insert(&self.rows, row);
         }
-        row
     }
 
     #[inline(always)]

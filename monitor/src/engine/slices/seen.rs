@@ -30,13 +30,21 @@ impl Seen {
     /// Returns whether the key is new.
     #[inline(always)]
     pub fn add(&mut self, shown: usize, key: Key, run: &mut Run) -> bool {
-        let table = &mut self.tables[shown].1;
-        let is_new = table.find(key).is_none();
+        let is_new = self.tables[shown].1.find(key).is_none() && !self.is_combination(key);
         if is_new {
+            let table = &mut self.tables[shown].1;
             let header = Header { serial: run.new_serial(), parent: 0, bound: key.bound };
             table.insert(header, |slot| if key.bound.has(slot) { key.get(slot) } else { &Value::Null });
         }
         is_new
+    }
+
+    /// Whether it is an instance that its parts have made already. Keeping those would cost their product.
+    fn is_combination(&self, key: Key) -> bool {
+        let parts = self.tables.iter().filter(|(keys, _)| *keys != key.bound);
+        let known = parts.filter(|(keys, table)| table.find(key.on(*keys)).is_some());
+        key.bound == self.all_keys
+            && known.fold(KeySet::default(), |covered, (keys, _)| covered.with(*keys)) == key.bound
     }
 
     pub fn close(&mut self, parent: Key, run: &mut Run) {

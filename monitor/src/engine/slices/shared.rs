@@ -15,7 +15,7 @@ use crate::compile::{Facts, Layout, Lookup, Program, ScopePlan};
 use crate::engine::history::DEPTH;
 use crate::engine::host::{Finding, Store};
 use crate::engine::instances::FEW;
-use crate::engine::rows::{Header, Key, Row};
+use crate::engine::rows::{Header, Key, NO_ROW, Row};
 use crate::engine::run::{Context, Run};
 use crate::engine::table::Table;
 use crate::engine::timers::Due;
@@ -59,7 +59,12 @@ impl Shared {
 
     pub fn open(&mut self, parent: Key, layout: &Layout, run: &mut Run) {
         let binding = Binding::of(parent, KeySet::first(layout.keys));
-        self.trees.iter_mut().for_each(|tree| _ = tree.add(Row::MAX, &binding, &layout.initial, run));
+        for tree in &mut self.trees {
+            let header = tree.header(NO_ROW, binding.bound, run);
+            tree.table.insert(header, |slot| {
+                binding.values.get(slot).unwrap_or_else(|| &layout.initial[slot - layout.keys])
+            });
+        }
     }
 
     pub fn close(&mut self, parent: Key, run: &mut Run) {
@@ -147,6 +152,13 @@ impl Shared {
     #[inline(never)]
     fn settle(&mut self, common: &mut Common, job: Job, key: Key, slice: Row, context: &mut Context) {
         let facet = job.step.facets[0];
+        let tree = &self.trees[facet];
+        if !has_findings(context.run) && key.bound.covers(tree.table.rows.header(slice).bound) {
+            // The usual split, for which the event's keys are the whole binding.
+            return if tree.owner(key) == slice {
+                self.commit(common, job, key, context)
+            };
+        }
         let binding = Binding::of(key, common.all_keys).joined(self.trees[facet].table.rows.key(slice));
         if self.trees[facet].owner(binding.key()) != slice {
             // All of these instances left the slice earlier.
@@ -264,10 +276,7 @@ impl Shared {
             return slice;
         }
         if !tree.table.rows.header(slice).bound.covers(key.bound) {
-            let (binding, from) = (Binding::of(key, all_keys).joined(tree.table.rows.key(slice)), slice);
-            let state = values[binding.values.len()..].to_vec();
-            slice = tree.add(from, &binding, &state, run);
-            tree.table.history.copy(from, slice);
+            slice = tree.split(slice, key, all_keys, run);
         }
         written.for_each(|(slot, value)| tree.table.rows.values_mut(slice)[*slot] = value.clone());
         slice
@@ -275,22 +284,27 @@ impl Shared {
 }
 
 impl Tree {
-    fn add(&mut self, parent: Row, binding: &Binding, state: &[Value], run: &mut Run) -> Row {
-        if !self.domains.contains(&binding.bound) {
-            self.domains.push(binding.bound);
-            for (keys, overlaps) in &mut self.overlaps {
-                let overlap = keys.among(binding.bound);
-                overlaps.extend((!overlaps.contains(&overlap)).then_some(overlap));
-            }
-        }
-        let header = Header { serial: run.new_serial(), parent, bound: binding.bound };
-        let slice = self.table.insert(header, |slot| {
-            binding.values.get(slot).unwrap_or_else(|| &state[slot - binding.values.len()])
-        });
-        if binding.bound == KeySet::first(binding.values.len()) {
+    /// Makes a child that has `parent`'s state and history, and also binds `key`.
+    fn split(&mut self, parent: Row, key: Key, all_keys: KeySet, run: &mut Run) -> Row {
+        let bound = self.table.rows.header(parent).bound.with(key.bound);
+        let header = self.header(parent, bound, run);
+        let slice = self.table.insert_copy(header, key);
+        if bound == all_keys {
             self.table.index.learn(slice, Facts::INSTANCE);
         }
         slice
+    }
+
+    /// For a slice that is about to be added.
+    fn header(&mut self, parent: Row, bound: KeySet, run: &mut Run) -> Header {
+        if !self.domains.contains(&bound) {
+            self.domains.push(bound);
+            for (keys, overlaps) in &mut self.overlaps {
+                let overlap = keys.among(bound);
+                overlaps.extend((!overlaps.contains(&overlap)).then_some(overlap));
+            }
+        }
+        Header { serial: run.new_serial(), parent, bound }
     }
 
     /// The slice that holds the state of the instances that agree with `key`, unless later keys split them.
@@ -304,7 +318,7 @@ impl Tree {
         let mut candidates: smallvec::SmallVec<[Row; 8]> =
             below.filter_map(|&domain| self.table.find(key.on(domain))).collect();
         candidates.sort_unstable_by_key(|&slice| self.table.rows.header(slice).serial);
-        candidates.into_iter().fold(Row::MAX, |owner, slice| {
+        candidates.into_iter().fold(NO_ROW, |owner, slice| {
             if self.table.rows.header(slice).parent == owner { slice } else { owner }
         })
     }

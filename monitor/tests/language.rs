@@ -267,7 +267,7 @@ fn slicing_keeps_the_objects_rather_than_their_product() {
     for id in 0..1000 {
         monitor.send("login", &[id.into()]).unwrap();
         monitor.send("open", &[id.into()]).unwrap();
-        monitor.send("access", &[(id / 2).into(), id.into()]).unwrap();
+        (0..=id.min(20)).for_each(|user| monitor.send("access", &[user.into(), id.into()]).unwrap());
     }
     assert!(monitor.observer().is_empty() && monitor.live_instances() < 6000, "{}", monitor.live_instances());
 }
@@ -293,6 +293,17 @@ fn after_a_gap_only_what_it_cannot_explain_accuses() {
         upon (open(k)) { rules { bad(k) -> violation("upon {k}"); } }"#;
     let expected = ["3 suspect upon 1", "4 upon 2", "5 stateless", "5 suspect file"];
     assert_eq!(run(spec, "open,1 gap open,2 bad,1 bad,2 e,-1"), expected);
+}
+
+#[test]
+fn what_a_suspect_rule_starts_is_suspect_too() {
+    let spec = r#"
+        events { stop(); ask(k); refused(k); use(k); }
+        state { boolean isStopped; }
+        rules { stop -> isStopped := true; ask(k) \ isStopped -> emit refused(k); }
+        upon (refused(k)) { rules { use(k) -> violation("used {k}"); } }"#;
+    assert_eq!(run(spec, "stop ask,1 use,1"), ["3 used 1"]);
+    assert_eq!(run(spec, "stop gap ask,1 use,1"), ["3 suspect used 1"]);
 }
 
 #[test]

@@ -15,6 +15,8 @@ fn main() -> Result<()> {
         "iterators" => iterators(trace)?,
         "accounts" => accounts(trace)?,
         "requests" => requests(trace)?,
+        "bids" => bids(trace)?,
+        "locks" => locks(trace)?,
         other => panic!("there is no property {other}"),
     };
     println!("violated: {violations} violation in all");
@@ -117,4 +119,31 @@ fn requests(trace: File) -> Result<usize> {
         false
     })?;
     Ok(late)
+}
+
+fn bids(trace: File) -> Result<usize> {
+    let mut items = HashMap::<u64, (u64, u64)>::default();
+    count_rows(trace, |name, rest| {
+        let (item, amount) = split(rest);
+        let (item, amount) = (number(item), number(amount));
+        match name {
+            b"list" => items.entry(item).or_default().0 = amount,
+            b"bid" => {
+                return items
+                    .get_mut(&item)
+                    .is_some_and(|(_, best)| amount <= std::mem::replace(best, amount));
+            }
+            _ => return items.remove(&item).is_some_and(|(least, best)| best < least),
+        }
+        false
+    })
+}
+
+fn locks(trace: File) -> Result<usize> {
+    let mut held = HashSet::default();
+    count_rows(trace, |name, rest| {
+        let (thread, lock) = split(rest);
+        let pair = (number(thread), number(lock));
+        if name == b"acquire" { !held.insert(pair) } else { !held.remove(&pair) }
+    })
 }

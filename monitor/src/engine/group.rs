@@ -43,7 +43,7 @@ impl Group {
         self.heads.find(
             hash,
             #[inline(always)]
-            |row| key.agrees_with(rows.values(row)) && rows.header(row).bound.among(self.keys) == key.bound,
+            |row| key.agrees_with(rows.values(row)) && rows.bound(row).among(self.keys) == key.bound,
         )
     }
 
@@ -82,7 +82,7 @@ impl Group {
             return;
         }
         if self.has_broad_rows() {
-            self.broad -= usize::from(!rows.header(row).bound.covers(self.keys));
+            self.broad -= usize::from(!rows.bound(row).covers(self.keys));
         }
         self.change(row, facts, |link| *link = UNLINKED);
         self.change(next, facts, |link| link.previous = previous);

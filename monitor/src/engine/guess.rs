@@ -8,7 +8,7 @@ use super::slots::SlotsView;
 use super::table::Table;
 use crate::compile::Lane;
 use crate::model::KeySet;
-use crate::trace::Batch;
+use crate::trace::{Batch, Entry};
 
 /// Up to this many rows, only their values are worth fetching ahead.
 const SMALL_TABLE: usize = 1 << 15;
@@ -24,74 +24,82 @@ pub(super) struct Guesser<'a> {
     slots: SlotsView<'a>,
     values: &'a [Value],
     width: usize,
+    last_slot: usize,
+}
+
+/// `guessers` are by event.
+pub(super) fn guess_rows(batch: &Batch, guessers: &[Option<Guesser>], guesses: &mut [Row]) {
+    let arguments = batch.all_arguments();
+    pass(batch, guessers, guesses, |guesser, entry, _| {
+        let hash = guesser.hash(entry, arguments);
+        guesser.slots.prefetch(hash);
+        hash
+    });
+    if guessers.iter().flatten().all(|guesser| guesser.table.rows.len() <= SMALL_TABLE) {
+        return pass(batch, guessers, guesses, |guesser, _, hash| guesser.row(hash));
+    }
+    pass(batch, guessers, guesses, |guesser, _, hash| {
+        let row = guesser.row(hash);
+        prefetch(&guesser.table.index.facts, row as usize);
+        guesser.table.history.prefetch_count(row);
+        row
+    });
+    pass(batch, guessers, guesses, |guesser, _, row| {
+        guesser.table.history.prefetch_place(row);
+        row
+    });
+}
+
+#[inline(never)]
+fn pass(
+    batch: &Batch,
+    guessers: &[Option<Guesser>],
+    numbers: &mut [u32],
+    step: impl Fn(&Guesser, &Entry, u32) -> u32,
+) {
+    for (entry, number) in batch.entries().iter().zip(numbers) {
+        if let Some(Some(guesser)) = guessers.get(entry.kind as usize) {
+            *number = step(guesser, entry, *number);
+        }
+    }
 }
 
 impl<'a> Guesser<'a> {
     pub fn new(lane: &'a Lane, table: &'a Table) -> Self {
-        let (values, width) = table.rows.all_values();
+        let ((values, width), index) = (table.rows.all_values(), &table.index);
         Self {
             lane,
             table,
             only_key: lane.only_key.map_or(u32::MAX as usize, |(position, _)| position),
             bound: lane.keys.named,
-            hasher: table.index.hasher,
-            slots: lane.group.map_or(&table.index.exact, |group| &table.index.groups[group].heads).view(),
+            hasher: index.hasher,
+            slots: lane.group.map_or(&index.exact, |group| &index.groups[group].heads).view(),
             values,
             width,
+            last_slot: width.saturating_sub(1),
+        }
+    }
+
+    #[inline(always)]
+    fn hash(&self, entry: &Entry, arguments: &[Value]) -> u32 {
+        match arguments.get(entry.start + self.only_key) {
+            Some(key @ Value::Int(_)) => self.hasher.hash_one(self.bound, key),
+            _ => self.hash_any(&arguments[entry.start..]),
         }
     }
 
     #[inline(never)]
-    fn hash_keys(&self, arguments: &[Value]) -> u32 {
+    fn hash_any(&self, arguments: &[Value]) -> u32 {
         self.hasher.hash(Key::in_arguments(&self.lane.keys, arguments))
     }
-}
 
-/// `guessers` are by event.
-pub(super) fn guess_rows(batch: &Batch, guessers: &[Option<Guesser>], guesses: &mut [Row]) {
-    hash(batch, guessers, guesses);
-    look_up(batch, guessers, guesses);
-    if guessers.iter().flatten().any(|guesser| guesser.table.rows.len() > SMALL_TABLE) {
-        fetch_the_rest(batch, guessers, guesses);
-    }
-}
-
-#[inline(never)]
-fn hash(batch: &Batch, guessers: &[Option<Guesser>], hashes: &mut [u32]) {
-    let arguments = batch.all_arguments();
-    for (entry, hash) in batch.entries().iter().zip(hashes) {
-        let Some(Some(guesser)) = guessers.get(entry.kind as usize) else { continue };
-        *hash = match arguments.get(entry.start + guesser.only_key) {
-            Some(value) => guesser.hasher.hash_one(guesser.bound, value),
-            None => guesser.hash_keys(&arguments[entry.start..]),
-        };
-        guesser.slots.prefetch(*hash);
-    }
-}
-
-/// Replaces each hash by a row.
-#[inline(never)]
-fn look_up(batch: &Batch, guessers: &[Option<Guesser>], guesses: &mut [u32]) {
-    for (entry, guess) in batch.entries().iter().zip(guesses) {
-        let Some(Some(guesser)) = guessers.get(entry.kind as usize) else { continue };
-        *guess = guesser.slots.guess(*guess);
-        let start = *guess as usize * guesser.width;
-        if let Some(row @ [first, ..]) = guesser.values.get(start..start + guesser.width) {
-            prefetch(std::slice::from_ref(first), 0);
-            prefetch(row, row.len() - 1);
-        }
-    }
-}
-
-#[inline(never)]
-fn fetch_the_rest(batch: &Batch, guessers: &[Option<Guesser>], guesses: &[Row]) {
-    for (entry, &row) in batch.entries().iter().zip(guesses) {
-        let Some(Some(Guesser { table, .. })) = guessers.get(entry.kind as usize) else {
-            continue;
-        };
-
-        prefetch(&table.index.facts, row as usize);
-        table.history.prefetch(row);
+    #[inline(always)]
+    fn row(&self, hash: u32) -> Row {
+        let row = self.slots.guess(hash);
+        let start = row as usize * self.width;
+        prefetch(self.values, start);
+        prefetch(self.values, start + self.last_slot);
+        row
     }
 }
 

@@ -90,7 +90,12 @@ impl History {
     }
 
     #[inline(always)]
-    pub fn prefetch(&self, row: Row) {
+    pub fn prefetch_count(&self, row: Row) {
+        super::guess::prefetch(&self.counts, row as usize);
+    }
+
+    #[inline(always)]
+    pub fn prefetch_place(&self, row: Row) {
         let layer =
             &self.layers[self.counts.get(row as usize).map_or(0, |&count| usize::from(count) % DEPTH)];
         super::guess::prefetch(&layer.entries, row as usize);

@@ -29,7 +29,7 @@ impl Index {
         self.exact.find(
             self.hasher.hash(key),
             #[inline(always)]
-            |row| key.agrees_with(rows.values(row)) && rows.header(row).bound == key.bound,
+            |row| key.agrees_with(rows.values(row)) && rows.bound(row) == key.bound,
         )
     }
 

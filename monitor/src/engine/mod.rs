@@ -140,6 +140,10 @@ impl Engine {
                 is_doubtful: emitted.is_doubtful,
             };
             self.deliver_one(&occurrence, observer);
+            // Had nothing been lost, whatever this event started or changed might not have happened.
+            if emitted.is_doubtful && self.run.unsure_serial > 0 {
+                self.run.mark_gap();
+            }
             self.check_instances()?;
         }
         self.run.has_news = false;

@@ -69,11 +69,21 @@ pub(super) struct Rows {
     values: Vec<Value>,
     headers: Vec<Header>,
     free: Vec<Row>,
+    /// Every key that any row binds, and those that all do.
+    bound_by_any: KeySet,
+    bound_by_all: KeySet,
 }
 
 impl Rows {
     pub fn new(width: usize) -> Self {
-        Self { width: width as u32, values: Vec::new(), headers: Vec::new(), free: Vec::new() }
+        Self {
+            width: width as u32,
+            values: Vec::new(),
+            headers: Vec::new(),
+            free: Vec::new(),
+            bound_by_any: KeySet::default(),
+            bound_by_all: KeySet(u32::MAX),
+        }
     }
 
     #[inline(always)]
@@ -101,6 +111,8 @@ impl Rows {
 
     #[inline(always)]
     fn allocate(&mut self, header: Header) -> Row {
+        self.bound_by_any = self.bound_by_any.with(header.bound);
+        self.bound_by_all = self.bound_by_all.among(header.bound);
         let Some(row) = self.free.pop() else {
             self.values.resize_with(self.values.len() + self.width(), Value::default);
             self.headers.push(header);
@@ -137,9 +149,15 @@ impl Rows {
         self.headers[row as usize]
     }
 
+    /// It saves a cache miss where all rows bind the same keys.
+    #[inline(always)]
+    pub fn bound(&self, row: Row) -> KeySet {
+        if self.bound_by_any == self.bound_by_all { self.bound_by_all } else { self.header(row).bound }
+    }
+
     #[inline(always)]
     pub fn key(&self, row: Row) -> Key<'_> {
-        Key::in_order(self.header(row).bound, self.values(row))
+        Key::in_order(self.bound(row), self.values(row))
     }
 
     /// All rows' values, and how many each has.

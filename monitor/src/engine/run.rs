@@ -99,7 +99,7 @@ impl Run {
     }
 
     /// From here on, no instance that already exists is sure to have seen all of its events.
-    fn mark_gap(&mut self) {
+    pub(super) fn mark_gap(&mut self) {
         self.unsure_serial = self.last_serial;
     }
 

@@ -8,7 +8,7 @@ use super::forms::{Forms, ParameterForm};
 use super::window::Window;
 use crate::ValueType;
 
-/// Reads the window's row if it has that form, and returns its length.
+/// Reads the window's row if it has that form, and returns where its last cell ends.
 #[inline(always)]
 pub(super) fn read_plain<const TIMED: bool>(
     window: Window,
@@ -16,8 +16,9 @@ pub(super) fn read_plain<const TIMED: bool>(
     forms: &Forms,
     event: PlainEvent,
 ) -> Option<usize> {
-    let mut at = end_of_cell(window, 0, delimiter)?;
+    let mut at = end_of_cell(window, 0, delimiter);
     let form = forms.find(window, 0..at)?;
+    (event.entry.kind, event.entry.count) = (form.id.0, form.parameters.len() as u32);
     for (parameter, place) in form.parameters.iter().zip(event.arguments) {
         let start = window.after(at, delimiter)?;
         at = match parameter.read_int(place, window, start, |next| next < b' ' || next == delimiter) {
@@ -28,12 +29,11 @@ pub(super) fn read_plain<const TIMED: bool>(
     if TIMED {
         (event.entry.stamp.time, at) = window.time(window.after(at, delimiter)?)?;
     }
-    (event.entry.kind, event.entry.count) = (form.id.0, form.parameters.len() as u32);
-    window.line_ending_at(at)
+    Some(at)
 }
 
 #[inline(always)]
-fn end_of_cell(window: Window, start: usize, delimiter: u8) -> Option<usize> {
+fn end_of_cell(window: Window, start: usize, delimiter: u8) -> usize {
     window.end_of_plain(start, b'"' + 1, [delimiter])
 }
 
@@ -46,7 +46,7 @@ fn read_cell(
     parameter: &ParameterForm,
     place: &mut Value,
 ) -> Option<usize> {
-    let end = end_of_cell(window, start, delimiter).filter(|&end| end > start)?;
+    let end = Some(end_of_cell(window, start, delimiter)).filter(|&end| end > start)?;
     if parameter.value_type == ValueType::String || parameter.takes_text() && window.byte(start) > b'9' {
         window.read_text(start..end, place)?;
     } else {

@@ -98,7 +98,10 @@ impl ParameterForm {
     ) -> Option<usize> {
         let (int, end) =
             self.takes_ints.then(|| window.int(at))?.filter(|&(_, end)| is_end(window.byte(end)))?;
-        place.set(Value::Int(int));
+        match place {
+            Value::Int(previous) => *previous = int,
+            _ => replace(place, int),
+        }
         Some(end)
     }
 
@@ -106,4 +109,9 @@ impl ParameterForm {
     pub fn takes_text(&self) -> bool {
         matches!(self.value_type, ValueType::String | ValueType::Any | ValueType::Object)
     }
+}
+
+#[cold]
+fn replace(place: &mut Value, int: i64) {
+    *place = int.into();
 }

@@ -9,14 +9,14 @@ const OPENING: Literal = Literal::new(b"{\"event\":");
 const TIME: Literal = Literal::new(b"\"time\":");
 const IDS: [Literal; 2] = [Literal::new(b"\"pid\":"), Literal::new(b"\"tid\":")];
 
-/// Reads the window's line if it has that form, and returns its length.
+/// Reads the window's line if it has that form, and returns where its object ends.
 #[inline(always)]
 pub(super) fn read_plain(window: Window, forms: &Forms, event: PlainEvent) -> Option<usize> {
     let after_label =
         |at: usize, label: &Literal| Some(window.after_any_space(window.after_literal(at, label)?));
     let string = |at: usize| {
         let start = window.after(at, b'"')?;
-        let end = window.end_of_plain(start, b' ', [b'"', b'\\'])?;
+        let end = window.end_of_plain(start, b' ', [b'"', b'\\']);
         Some((start..end, window.after(end, b'"')?))
     };
     let (name, mut at) = string(after_label(0, &OPENING)?)?;
@@ -44,7 +44,6 @@ pub(super) fn read_plain(window: Window, forms: &Forms, event: PlainEvent) -> Op
             (*id, at) = (number.try_into().ok()?, end);
         }
     }
-    let length = window.line_ending_at(window.after(at, b'}')?).filter(|_| awaited.is_none());
     (event.entry.kind, event.entry.count) = (form.id.0, form.parameters.len() as u32);
-    length
+    window.after(at, b'}').filter(|_| awaited.is_none())
 }

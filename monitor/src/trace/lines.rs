@@ -101,7 +101,7 @@ impl<R> Lines<R> {
         self.number += lines;
     }
 
-    /// Takes lines into `batch` for as long as `read` can, which returns the length of each. Returns whether it took any.
+    /// Takes lines into `batch` for as long as `read` can, which returns how far it has read. Returns whether it took any.
     #[inline(never)]
     pub fn take_each(
         &mut self,
@@ -110,8 +110,14 @@ impl<R> Lines<R> {
     ) -> bool {
         let mut rest = &self.buffer[self.start..self.whole + Window::BYTES - 1];
         let lines = batch.extend_plainly(|event| {
-            let length = read(Window(rest.first_chunk()?), event)?;
-            rest = &rest[length..];
+            // Finding the line's end on its own lets the processor start on the next line before it has read this.
+            let window = Window(rest.first_chunk()?);
+            let feed = window.line_feed()?;
+            let end = read(window, event)?;
+            if feed.wrapping_sub(end) > usize::from(window.byte(end) == b'\r') {
+                return None;
+            }
+            rest = &rest[feed + 1..];
             Some(())
         });
         self.skip(self.whole + Window::BYTES - 1 - rest.len() - self.start, lines as u64);

@@ -16,8 +16,8 @@ const POWERS_OF_TEN: [i64; 10] = {
     powers
 };
 
-/// A line and whatever follows it. Positions wrap around at 256, which saves every check of bounds: what is read
-/// from there on is nonsense, but [`Self::line_ending_at`] then refuses the line.
+/// A line of less than 256 bytes, and whatever follows it. Positions wrap around there, which saves every check of
+/// bounds; nothing that scans a line gets past its line feed.
 #[derive(Clone, Copy)]
 pub(super) struct Window<'a>(pub &'a [u8; Window::BYTES]);
 
@@ -81,20 +81,23 @@ impl<'a> Window<'a> {
         self.after(at, b' ').unwrap_or(at)
     }
 
-    /// The length of the line, if its ending is at `at`.
+    /// Where the first line feed is.
     #[inline(always)]
-    pub fn line_ending_at(self, at: usize) -> Option<usize> {
-        match self.chunk(at) {
-            _ if at >= 256 => None,
-            [b'\n', _] => Some(at + 1),
-            b"\r\n" => Some(at + 2),
-            _ => None,
+    pub fn line_feed(self) -> Option<usize> {
+        let feeds = |at: usize| block(self.chunk(at)).simd_eq(i8x16::splat(b'\n' as i8)).to_bitmask();
+        let mut at = 0;
+        loop {
+            match feeds(at) | feeds(at + 16) << 16 {
+                0 if at == 256 - 32 => return None,
+                0 => at += 32,
+                feeds => return Some(at + feeds.trailing_zeros() as usize),
+            }
         }
     }
 
-    /// The first byte from `at` on that is less than `least`, one of `stops`, or not ASCII.
+    /// The first byte from `at` on that is less than `least`, one of `stops`, or not ASCII. A line feed must be such a byte.
     #[inline(always)]
-    pub fn end_of_plain<const N: usize>(self, mut at: usize, least: u8, stops: [u8; N]) -> Option<usize> {
+    pub fn end_of_plain<const N: usize>(self, mut at: usize, least: u8, stops: [u8; N]) -> usize {
         let splat = |byte: u8| i8x16::splat(byte as i8);
         loop {
             let bytes = block(self.chunk(at));
@@ -102,9 +105,8 @@ impl<'a> Window<'a> {
                 .iter()
                 .fold(bytes.simd_lt(splat(least)), |ends, &stop| ends | bytes.simd_eq(splat(stop)));
             match ends.to_bitmask() {
-                0 if at >= 256 => return None,
                 0 => at += 16,
-                ends => return Some(at + ends.trailing_zeros() as usize),
+                ends => return at + ends.trailing_zeros() as usize,
             }
         }
     }

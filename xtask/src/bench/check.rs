@@ -14,11 +14,13 @@ const EVENTS: usize = 10_000_000;
 const OBJECTS: usize = 10_000;
 
 /// Each is a spec in `xtask/specs`, and a property of the `baseline` program.
-const PROPERTIES: [(&str, Generator); 4] = [
+const PROPERTIES: [(&str, Generator); 6] = [
     ("files", traces::files),
     ("iterators", traces::iterators),
     ("accounts", traces::accounts),
     ("requests", traces::requests),
+    ("bids", traces::bids),
+    ("locks", traces::locks),
 ];
 
 enum Contender {

@@ -119,3 +119,35 @@ pub fn requests(writer: &mut Writer, objects: usize) -> Result<()> {
     writer.event("request", &[("id", &0), ("time", &stamp(micros))])?;
     writer.event("response", &[("id", &0), ("time", &stamp(micros + 60_000_000))])
 }
+
+pub fn bids(writer: &mut Writer, objects: usize) -> Result<()> {
+    let mut best_bids = vec![None; objects];
+    while let Some(item) = writer.pick(objects) {
+        let raised = best_bids[item].unwrap_or(0) + writer.random.u32(1..100);
+        best_bids[item] = match best_bids[item] {
+            None => writer.event("list", &[("item", &item), ("reserve", &200)]).map(|()| Some(0))?,
+            Some(200..) if writer.random.u8(..5) == 0 => {
+                writer.event("sell", &[("item", &item)]).map(|()| None)?
+            }
+            Some(_) => writer.event("bid", &[("item", &item), ("amount", &raised)]).map(|()| Some(raised))?,
+        };
+    }
+    writer.event("list", &[("item", &objects), ("reserve", &200)])?;
+    writer.event("bid", &[("item", &objects), ("amount", &199)])?;
+    writer.event("sell", &[("item", &objects)])
+}
+
+/// Each thread has four locks of its own.
+pub fn locks(writer: &mut Writer, objects: usize) -> Result<()> {
+    let mut is_held = vec![false; 4 * objects];
+    while let Some(lock) = writer.pick(4 * objects) {
+        is_held[lock] ^= true;
+        writer.event(
+            if is_held[lock] { "acquire" } else { "release" },
+            &[("thread", &(lock / 4)), ("lock", &lock)],
+        )?;
+    }
+    ["acquire", "release", "release"]
+        .iter()
+        .try_for_each(|name| writer.event(name, &[("thread", &objects), ("lock", &0)]))
+}

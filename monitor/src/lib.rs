@@ -39,7 +39,7 @@ pub use observer::{Action, Log, Observer, PastEvent, Question, Violation};
 pub use pltrace_evaluator::{
     Binary, Comparison, Effect, Object, Printable, Process, Text, Time, Unreadable, Value, text_from_bytes,
 };
-pub use spec::{Intervention, Spec, SpecError};
+pub use spec::{BroadRule, Intervention, Spec, SpecError};
 pub use state_machine::{MachineError, MachineMonitor, Match, StateMachine};
 pub use syntax::ast;
 

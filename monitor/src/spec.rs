@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::compile::slicing::rule_needing_replay;
-use crate::model::{Model, ScopeKind};
+use crate::model::{Model, Rule, ScopeKind};
 use crate::{Diagnostic, EventId, EventType, Location, Sources, Span, check, syntax};
 
 /// A spec that has been parsed and checked. Cloning it is cheap, and any number of monitors can share it.
@@ -24,6 +24,14 @@ pub struct Intervention {
 }
 
 /// Why a spec was refused. Its `Display` shows every mistake with its source line.
+/// A rule that does not name all of its scope's keys, and so can go to many instances at once.
+#[derive(Clone, Debug)]
+pub struct BroadRule<'a> {
+    pub name: &'a str,
+    pub event: &'a str,
+    pub named_keys: Vec<&'a str>,
+}
+
 #[derive(thiserror::Error)]
 pub enum SpecError {
     #[error("cannot read {}: {reason}", path.display())]
@@ -101,6 +109,19 @@ impl Spec {
 
     pub fn interventions(&self) -> &[Intervention] {
         &self.model.interventions
+    }
+
+    pub fn broad_rules(&self) -> impl Iterator<Item = BroadRule<'_>> {
+        self.model.scopes.iter().flat_map(move |scope| {
+            let is_broad = |rule: &&Rule| {
+                rule.trigger.keys.named != scope.all_keys() && rule.trigger.event != EventId::END
+            };
+            scope.rules.iter().filter(is_broad).map(move |rule| BroadRule {
+                name: &rule.name,
+                event: &self.event_type(rule.trigger.event).name,
+                named_keys: rule.trigger.keys.named.iter().map(|key| &*scope.keys[key]).collect(),
+            })
+        })
     }
 
     pub fn sources(&self) -> &Sources {

@@ -13,41 +13,41 @@ use crate::harness::{Process, Report, Scratch, pltrace, project, text, wait_unti
 use crate::{Needs, trials};
 
 pub fn trials() -> Vec<Trial> {
-    trials![Needs::Root;
+    let mut trials = trials![Needs::Root;
         interrupt_restores_the_code,
         a_killed_pltrace_leaves_nothing_behind,
-        other_processes_of_the_file_are_not_probed,
         losses_are_counted_and_never_accuse,
         state_from_before_the_attach_is_only_suspect,
         a_clock_fires_while_no_event_comes,
         components_take_their_own_events,
         a_deleted_program_is_still_probed,
         pids_are_those_of_pltraces_namespace,
-        an_unprobed_program_makes_the_run_inconclusive,
         the_mail_spec_finds_the_unsubscribed_recipient,
         the_mail_spec_holds_when_nobody_leaves,
         a_terminal_shows_the_status_line,
         run_drops_to_the_invoking_user,
-    ]
+    ];
+    trials.extend(trials![Needs::Inheritance; other_processes_of_the_file_are_not_probed]);
+    trials
 }
 
-const WORK: &str = "events { work(round) = { work(round) } }";
+pub const WORK: &str = "events { work(round) = { work(round) } }";
 
-struct Setup {
-    scratch: Scratch,
-    program: PathBuf,
-    spec: PathBuf,
-    target: Process,
+pub struct Setup {
+    pub scratch: Scratch,
+    pub program: PathBuf,
+    pub spec: PathBuf,
+    pub target: Process,
 }
 
-fn setup(spec: &str) -> Setup {
+pub fn setup(spec: &str) -> Setup {
     let scratch = Scratch::new();
     let program = scratch.compile(&project("tests/targets/calls.c"), "gcc -g -O2");
     Setup { spec: scratch.write("spec.plv", spec), target: Process::calls(&program), program, scratch }
 }
 
 /// The program's code as it is in the process's memory.
-fn code_of(process: &Process) -> Vec<u8> {
+pub fn code_of(process: &Process) -> Vec<u8> {
     let maps = procfs::process::Process::new(process.pid() as i32).unwrap().maps().unwrap();
     let (start, end) =
         maps.iter().find(|map| map.perms.contains(procfs::process::MMPermissions::EXECUTE)).unwrap().address;
@@ -194,19 +194,6 @@ fn pids_are_those_of_pltraces_namespace() {
     assert_eq!((report.status, report.messages("log")), (Some(0), vec!["2", "2"]));
     let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
     assert!((now - report.lines[0]["time"].as_f64().unwrap()).abs() < 1000.0);
-}
-
-fn an_unprobed_program_makes_the_run_inconclusive() {
-    let Setup { program, spec, scratch, .. } = setup(WORK);
-    let source = "#include <stdlib.h>\n#include \"target.h\"\nPROBED void work(int round) { USE(round); }\nint main(int argc, char **argv) { work(argc); return system(argv[1]); }";
-    let launcher = scratch.compile(&scratch.write("launcher.c", source), "gcc -g -O2");
-    let run = |script: String| {
-        pltrace().args(["run", "--spec"]).arg(&spec).arg(&launcher).arg(script).output().unwrap()
-    };
-    assert_eq!(run("/bin/true".into()).status.code(), Some(0));
-    let output = run(format!("'{}' </dev/null", program.display()));
-    assert_eq!(output.status.code(), Some(3));
-    assert!(text(&output.stdout).contains("has functions of the spec and is not probed"));
 }
 
 fn start_mailer(scratch: &Scratch, arguments: &[&str]) -> Process {

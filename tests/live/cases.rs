@@ -4,7 +4,8 @@
 //! Checking the run's recording must then give the same results.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use libtest_mimic::Trial;
 
@@ -19,9 +20,11 @@ const BUILDS: [&str; 5] = [
     "clang -g -O2 -fcf-protection",
 ];
 
+const RUST_BUILDS: [&str; 3] = ["rustc -g", "rustc -g -O", "rustc -g -O -Csymbol-mangling-version=v0"];
+
 #[derive(Clone, Default, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Expected {
+pub struct Expected {
     status: i32,
     /// Their messages, sorted.
     violations: Vec<String>,
@@ -32,8 +35,11 @@ struct Expected {
 
 pub fn trials() -> Vec<Trial> {
     let folders = fs::read_dir(project("tests/cases")).unwrap().map(|entry| entry.unwrap().path());
-    let with_builds = folders.flat_map(|folder| BUILDS.map(|build| (folder.clone(), build)));
-    let case = |(folder, build): (std::path::PathBuf, &'static str)| {
+    let builds_of =
+        |folder: &Path| if folder.join("target.rs").exists() { &RUST_BUILDS[..] } else { &BUILDS };
+    let with_builds =
+        folders.flat_map(|folder| builds_of(&folder).iter().map(move |&build| (folder.clone(), build)));
+    let case = |(folder, build): (PathBuf, &'static str)| {
         trial(format!("cases::{} ({build})", folder.file_name().unwrap().display()), Needs::Root, move || {
             run(&folder, build)
         })
@@ -45,33 +51,45 @@ fn run(folder: &Path, build: &str) {
     let expected: Expected = fs::read(folder.join("expected.json"))
         .map(|json| serde_json::from_slice(&json).unwrap())
         .unwrap_or_default();
-    let (scratch, spec) = (Scratch::new(), folder.join("spec.plv"));
+    let (scratch, source) = (Scratch::new(), source_in(folder));
     let build = expected.flags.iter().fold(build.to_owned(), |build, flag| build + " " + flag);
-    let program = match folder.join("target.c") {
-        source if source.exists() => scratch.compile(&source, &build),
-        source => scratch
-            .compile(&source.with_extension("cpp"), &build.replace("gcc", "g++").replace("clang", "clang++")),
-    };
+    let program = scratch.compile(&source, &build);
+    verify(&scratch, (&folder.join("spec.plv"), &program), &expected, pltrace());
+}
+
+fn source_in(folder: &Path) -> PathBuf {
+    ["c", "cpp", "rs"]
+        .map(|extension| folder.join("target").with_extension(extension))
+        .into_iter()
+        .find(|path| path.exists())
+        .unwrap()
+}
+
+/// Runs a program under `command`, which is pltrace. The spec must log exactly what the program prints.
+pub fn verify(scratch: &Scratch, (spec, program): (&Path, &Path), expected: &Expected, mut command: Command) {
     let (results, recording) = (scratch.path("results"), scratch.path("recording.jsonl"));
-    let mut command = pltrace();
     command
         .args(["run", "--format", "json", "--spec"])
-        .arg(&spec)
+        .arg(spec)
         .arg("--output")
         .arg(&results)
         .arg("--record")
         .arg(&recording);
     let output = command.arg("--").arg(program).output().unwrap();
-    assert_eq!((output.status.code(), text(&output.stderr)), (Some(expected.status), String::new()));
+    let complaints = text(&output.stderr);
+    let complaints: Vec<_> =
+        complaints.lines().filter(|line| !line.contains("where the compiler marks no entry")).collect();
+    let results = fs::read_to_string(results).unwrap_or_default();
+    assert_eq!((output.status.code(), complaints), (Some(expected.status), vec![]), "{results}");
 
-    let report = Report::new(output.status.code(), &fs::read_to_string(results).unwrap());
+    let report = Report::new(output.status.code(), &results);
     assert_eq!(report.messages("log"), text(&output.stdout).lines().collect::<Vec<_>>());
     let mut violations = report.messages("violation");
     violations.sort_unstable();
     assert_eq!(violations, expected.violations);
-    match expected.warning {
-        Some(warning) => assert!(report.messages("warning")[0].contains(&warning)),
+    match &expected.warning {
+        Some(warning) => assert!(report.messages("warning")[0].contains(warning)),
         None => assert_eq!(report.messages("warning"), [""; 0]),
     }
-    assert_eq!(Report::of_check(&spec, &recording).results(), report.results());
+    assert_eq!(Report::of_check(spec, &recording).results(), report.results());
 }

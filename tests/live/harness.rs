@@ -47,15 +47,33 @@ impl Scratch {
     /// `build` is a compiler and its flags.
     pub fn compile(&self, source: &Path, build: &str) -> PathBuf {
         let program = self.path(source.file_stem().unwrap().to_str().unwrap());
+        let is_cpp = source.extension().is_some_and(|extension| extension == "cpp");
+        let build =
+            if is_cpp { build.replace("gcc", "g++").replace("clang", "clang++") } else { build.into() };
         let mut words = build.split(' ');
         let mut compiler = Command::new(words.next().unwrap());
-        compiler
-            .arg(source)
-            .args(words)
-            .args(["-Wall", "-Wextra", "-Werror", "-pthread", "-I"])
-            .arg(project("tests/targets"));
+        compiler.arg(source).args(words).current_dir(self.0.path());
+        if build.starts_with("rustc") {
+            compiler.args(["--edition=2024", "--deny=warnings"]);
+        } else {
+            compiler.args(["-Wall", "-Wextra", "-Werror", "-pthread", "-I"]).arg(project("tests/targets"));
+        }
         assert!(compiler.arg("-o").arg(&program).status().unwrap().success(), "{build} {}", source.display());
         program
+    }
+
+    /// Runs a shell script in the folder.
+    #[track_caller]
+    pub fn shell(&self, script: &str) -> String {
+        let output = Command::new("sh").args(["-ec", script]).current_dir(self.0.path()).output().unwrap();
+        assert!(output.status.success(), "{script}: {}", text(&output.stderr));
+        text(&output.stdout)
+    }
+
+    /// Compiles C code to a file of this name.
+    pub fn build(&self, name: &str, code: &str, flags: &str) -> PathBuf {
+        let source = self.write(&format!("{name}.c"), format!("#include \"target.h\"\n{code}"));
+        self.compile(&source, format!("gcc -g -O2 {flags}").trim_end())
     }
 }
 

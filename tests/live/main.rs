@@ -6,6 +6,10 @@ mod attaching;
 mod cases;
 mod checking;
 mod harness;
+mod inspecting;
+mod loading;
+mod matrix;
+mod processes;
 mod redis;
 mod refusals;
 
@@ -15,6 +19,8 @@ use libtest_mimic::{Arguments, Trial};
 pub enum Needs {
     Nothing,
     Root,
+    /// A kernel that keeps probes to the targets and their descendants.
+    Inheritance,
     Redis,
 }
 
@@ -23,6 +29,9 @@ pub fn trial(name: impl Into<String>, needs: Needs, test: impl FnOnce() + Send +
     let can_run = match needs {
         Needs::Nothing => true,
         Needs::Root => is_root,
+        Needs::Inheritance => {
+            is_root && procfs::KernelVersion::current().unwrap() >= procfs::KernelVersion::new(6, 12, 0)
+        }
         Needs::Redis => is_root && redis::folder().is_some(),
     };
     let run = move || {
@@ -41,7 +50,16 @@ macro_rules! trials {
 }
 
 fn main() {
-    let trials =
-        [cases::trials(), attaching::trials(), refusals::trials(), checking::trials(), redis::trials()];
+    let trials = [
+        cases::trials(),
+        matrix::trials(),
+        processes::trials(),
+        loading::trials(),
+        inspecting::trials(),
+        attaching::trials(),
+        refusals::trials(),
+        checking::trials(),
+        redis::trials(),
+    ];
     libtest_mimic::run(&Arguments::from_args(), trials.into_iter().flatten().collect()).exit();
 }

@@ -23,11 +23,8 @@ struct mail { int id; char *recipient; };
 PROBED void send_mail(struct mail *mail, double weight, void *context) { USE(mail); USE(weight > 1); USE(context); }
 PROBED void *allocate(size_t size) { return malloc(size); }
 static inline __attribute__((always_inline)) void always(int value) { USE(value); }
-void sometimes(int value) { USE(value); }
-PROBED void spin(volatile int *flag) { while (*flag) {} }
 int main(int argc, char **argv) {
     always(argc);
-    sometimes(argc);
     void *volatile switcher = swapcontext;
     USE(switcher);
     puts("ready");
@@ -91,12 +88,20 @@ fn patterns_that_do_not_fit() {
         ("e(x) = { send_mail() uponReturning(x) }", &["the function returns nothing"]),
         ("e() = { send_mail(m) } when (m->id == LIMIT)", &["`LIMIT` is neither in the pattern nor a global"]),
         ("e() = { send_mail(m) } when (matches(m->recipient, \"a\"))", &["use it in a rule"]),
-        ("e() = { always() }", &["`always` is always inlined"]),
-        ("e() = { sometimes() }", &["`sometimes` is inlined at 1 place"]),
-        ("e() = { spin() }", &["loops back to its first instruction"]),
+        (
+            "e() = { always() uponReturning(_) }",
+            &["`always` in sender is inlined in `main`", "no return to probe"],
+        ),
+        ("e() = { gettimeofday() in \"libc\" }", &["IFUNC that can choose code outside its file"]),
+        ("e() = { memcpy() in \"libc\" }", &["was merged with"]),
+        (
+            "e() = { at \"sender.c\":6 }",
+            &["line 6 of sender.c has no statement with code", "the next line that has one is 7"],
+        ),
+        ("e() = { at \"sendr.c\":7 }", &["no debug information of sender", "has code from sendr.c"]),
+        ("e() = { usdt mail:sent() }", &["there is no USDT probe `mail:sent`"]),
         ("e() = { allocate() uponReturning(_) }", &["could crash the program", "can switch stacks"]),
-        ("e() = { strlen() in \"libc\" }", &["IFUNC"]),
-        ("e() = { f() in \"libsqlite3\" }", &["sender has no library `libsqlite3` loaded"]),
+        ("e() = { f() in \"libabsent\" }", &["sender has no library `libabsent` loaded"]),
         ("e() = { shop.Account a.pay() }", &["Java methods"]),
         ("e() = { send_mail() } } rules { e -> deny(0);", &["cannot perform `deny`"]),
         ("e();", &["nothing to probe"]),

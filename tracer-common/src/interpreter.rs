@@ -25,8 +25,13 @@ pub trait Machine {
     /// `word` gives each of the record's [`FEW_VALUES`](crate::record::FEW_VALUES).
     fn emit_few(&mut self, kind: u16, word: impl Fn(usize) -> Word);
     fn keep(&mut self, frame: &Frame, function: u32, stack: u64, uses_trampoline: bool);
-    /// Returns whether the call was found.
+    /// This and the next return whether the call was found.
     fn recall(&mut self, frame: &mut Frame, function: u32, stack: u64) -> bool;
+    fn forget(&mut self, function: u32, stack: u64) -> bool;
+    fn peek(&mut self, function: u32, stack: u64) -> Word;
+    /// Whether the probes are enabled, and the process has one of these roles.
+    fn plays(&mut self, roles: u64) -> bool;
+    fn send_path(&mut self, address: u64, roles: u64);
 }
 
 /// Runs one operation. Returns whether the plan goes on.
@@ -76,7 +81,24 @@ pub fn step(op: &Op, frame: &mut Frame, machine: &mut impl Machine) -> bool {
             }
             return true;
         }
+        Code::Forget if machine.uses(Code::Forget) => {
+            if machine.forget(op.operand as u32, left) {
+                frame.next = op.target;
+            }
+            return true;
+        }
+        Code::Require if machine.uses(Code::Require) => {
+            if !machine.plays(op.operand) {
+                frame.next = op.target;
+            }
+            return true;
+        }
+        Code::SendPath if machine.uses(Code::SendPath) => {
+            machine.send_path(left, op.operand);
+            return true;
+        }
         _ if left_is_faulted => FAULTED,
+        Code::Peek if machine.uses(Code::Peek) => machine.peek(op.operand as u32, left),
         Code::ExtractUnsigned | Code::ExtractSigned => (extract(op, left), false),
         Code::Load => machine.load(left.wrapping_add(op.operand), op.right),
         Code::Measure if left == 0 => (0, false),
@@ -127,6 +149,7 @@ fn combine(code: Code, left: u64, right: u64) -> Word {
         Code::ShiftRightSigned => ((signed_left >> right) as u64, false),
         Code::ShiftRightUnsigned => (left >> right, false),
         Code::WrappingAdd => (left.wrapping_add(right), false),
+        Code::WrappingMultiply => (left.wrapping_mul(right), false),
         Code::And => (left & right, false),
         Code::Or => (left | right, false),
         Code::Xor => (left ^ right, false),

@@ -11,6 +11,8 @@ pub struct Settings {
     pub pid_namespace: u64,
     /// A bit for each [`Code`](crate::plan::Code) that the plans use.
     pub codes: u64,
+    /// The roles that a process has only while it runs one of the `EXECUTABLES`.
+    pub executable_roles: u64,
     pub offsets: Offsets,
 }
 
@@ -27,7 +29,14 @@ pub struct Offsets {
     pub pid_numbers: u64,
     pub namespace_inode: u64,
     pub uprobes_depth: u64,
-    pub binary_filename: u64,
+    /// Zero if `bpf_get_func_ip` serves return probes, which it does from Linux 6.6.
+    pub uprobes_dispatch: u64,
+    pub task_perf_context: u64,
+    pub binary_path: u64,
+    pub binary_file: u64,
+    pub file_inode: u64,
+    pub inode_number: u64,
+    pub inode_size: u64,
 }
 
 /// The entries of the `SWITCHES` map.
@@ -41,3 +50,14 @@ pub const CROWDED: u32 = 2;
 pub const SITE_BITS: u32 = 12;
 /// The cookie's bit for a link whose sites are returns through the kernel's trampoline.
 pub const RETURN_COOKIE: u64 = 1 << 32;
+/// The bit in a site's entry for a plan that also runs while the probes are muted.
+pub const RUNS_MUTED: u32 = 1 << 31;
+
+/// The key of the `CALLS` map. A frame's address is unique in its process, and unlike a thread it stays with a coroutine.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Call {
+    pub stack: u64,
+    pub pid: u32,
+    pub function: u32,
+}

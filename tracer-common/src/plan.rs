@@ -9,6 +9,9 @@ pub const FIRST_VALUE: usize = REGISTERS;
 pub const MAX_VALUES: usize = 16;
 pub const FIRST_SCRATCH: usize = FIRST_VALUE + MAX_VALUES;
 
+/// Has the processor's flags, until it is needed as scratch space.
+pub const FLAGS: usize = SLOTS - 1;
+
 pub const MAX_STRING_BYTES: u64 = 16 << 10;
 
 /// How many of the values a call keeps for its return.
@@ -64,6 +67,14 @@ pub enum Code {
     Keep,
     /// Takes what was kept for that function and frame, or goes to `target` if nothing was.
     Recall,
+    /// Drops what was kept for that function and frame, and goes to `target` if anything was.
+    Forget,
+    /// The first value that is kept for that function and frame, which stays there.
+    Peek,
+    /// Goes to `target` unless the probes are enabled and the process has one of the roles in `operand`.
+    Require,
+    /// In a process with one of the roles in `operand`, says that the library named at `left` is being loaded.
+    SendPath,
     /// `left`, faulted if it is too large for a signed number.
     RequireSigned,
     /// Signed, and faulted on overflow.
@@ -77,6 +88,7 @@ pub enum Code {
     ShiftRightUnsigned,
     /// For addresses.
     WrappingAdd,
+    WrappingMultiply,
     And,
     Or,
     Xor,

@@ -11,13 +11,16 @@ use aya_ebpf::macros::{map, uprobe};
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray};
 use aya_ebpf::programs::ProbeContext;
 use pltrace_common::interpreter::{FAULTED, Machine, Word, step};
-use pltrace_common::kernel::{RETURN_COOKIE, SITE_BITS};
+use pltrace_common::kernel::{Call, RETURN_COOKIE, RUNS_MUTED, SITE_BITS};
 use pltrace_common::plan::{
-    Code, FIRST_RECALLED, FIRST_VALUE, Frame, KEPT_VALUES, MAX_STEPS, MAX_STRING_BYTES, MAX_VALUES, Op,
+    Code, FIRST_RECALLED, FIRST_VALUE, FLAGS, Frame, KEPT_VALUES, MAX_STEPS, MAX_STRING_BYTES, MAX_VALUES, Op,
 };
-use pltrace_common::record::{FEW_VALUES, NULL_STRING, OVERLONG_STRING, STRING, UNREADABLE_STRING};
+use pltrace_common::record::{
+    FEW_VALUES, LOADING, NULL_STRING, OVERLONG_STRING, PATH_BYTES, STRING, UNREADABLE_STRING,
+};
 use pltrace_common::x86_64::RIP;
 
+use crate::family::{roles, send_program};
 use crate::ring::{Priority, Record, count_loss, is_enabled, send};
 use crate::setting;
 use crate::task::{Task, current_ids};
@@ -45,38 +48,35 @@ static CALLS: HashMap<Call, Kept> = HashMap::with_max_entries(1, BPF_F_NO_PREALL
 #[map]
 static DISCARD: PerCpuArray<[u8; MAX_STRING_BYTES as usize + 8]> = PerCpuArray::with_max_entries(1, 0);
 
-#[repr(C)]
-struct Call {
-    stack: u64,
-    pid: u32,
-    function: u32,
-}
-
 type Kept = [u64; KEPT_VALUES];
 
 /// Sleepable, so that reading a page that is not resident waits for it, as the target itself would.
 #[uprobe(sleepable)]
 fn probe(context: ProbeContext) -> u32 {
-    if !is_enabled() {
-        return 0;
-    }
     // Only the registers are set: a plan writes every other slot before it reads it.
     let mut storage = MaybeUninit::<Frame>::uninit();
     let (frame, registers) = (storage.as_mut_ptr(), context.regs);
     macro_rules! copy_registers {
         ($($slot:literal $name:ident)*) => { $( (*frame).slots[$slot] = (&raw const (*registers).$name).read_volatile(); )* };
     }
+    let has_helper = setting!(offsets.uprobes_dispatch) == 0;
     // SAFETY: `frame` is on this stack, the kernel gave us `registers`, and `run_one` has `bpf_loop`'s signature.
     unsafe {
         copy_registers!(0 rax 1 rdx 2 rcx 3 rbx 4 rsi 5 rdi 6 rbp 7 rsp 8 r8 9 r9 10 r10 11 r11 12 r12 13 r13 14 r14 15 r15 16 rip);
+        (*frame).slots[FLAGS] = (&raw const (*registers).eflags).read_volatile();
         let cookie = bpf_get_attach_cookie(registers.cast());
         if cookie & RETURN_COOKIE != 0 {
-            (*frame).slots[usize::from(RIP)] = bpf_get_func_ip(registers.cast());
+            (*frame).slots[usize::from(RIP)] = if has_helper {
+                bpf_get_func_ip(registers.cast())
+            } else {
+                Task::current().returning_function()
+            };
         }
         let site =
             (cookie as u32) << SITE_BITS | (*frame).slots[usize::from(RIP)] as u32 & ((1 << SITE_BITS) - 1);
         match SITES.get(site) {
-            Some(&first) if first != 0 => ((*frame).faulted, (*frame).next) = (0, first),
+            Some(&first) if first & RUNS_MUTED == 0 && !is_enabled() => return 0,
+            Some(&first) if first != 0 => ((*frame).faulted, (*frame).next) = (0, first & !RUNS_MUTED),
             _ => {
                 count_loss();
                 return 0;
@@ -113,8 +113,7 @@ fn opaque(value: &u64) -> u64 {
 
 #[inline(always)]
 fn call(function: u32, stack: u64) -> Call {
-    // A frame's address is unique in its process, and unlike a thread it stays with a coroutine.
-    Call { stack, pid: (aya_ebpf::helpers::bpf_get_current_pid_tgid() >> 32) as u32, function }
+    Call { stack, pid: (current_ids() >> 32) as u32, function }
 }
 
 impl Machine for CurrentThread {
@@ -237,12 +236,41 @@ impl Machine for CurrentThread {
     #[inline(always)]
     fn recall(&mut self, frame: &mut Frame, function: u32, stack: u64) -> bool {
         let call = call(function, stack);
-        let Some(kept) = CALLS.get_ptr(&call) else { return false };
+        let Some(kept) = CALLS.get_ptr(call) else { return false };
         for position in 0..KEPT_VALUES {
             // SAFETY: only the thread that runs on this frame touches its entry.
             frame.slots[FIRST_RECALLED + position] = unsafe { (*kept)[position] };
         }
-        _ = CALLS.remove(&call);
+        _ = CALLS.remove(call);
         true
+    }
+
+    #[inline(always)]
+    fn forget(&mut self, function: u32, stack: u64) -> bool {
+        CALLS.remove(call(function, stack)).is_ok()
+    }
+
+    #[inline(always)]
+    fn peek(&mut self, function: u32, stack: u64) -> Word {
+        // SAFETY: only the thread that runs on this frame touches its entry.
+        CALLS.get_ptr(call(function, stack)).map_or(FAULTED, |kept| (unsafe { (*kept)[0] }, false))
+    }
+
+    #[inline(always)]
+    fn plays(&mut self, wanted: u64) -> bool {
+        is_enabled() && roles(current_ids()) & wanted != 0
+    }
+
+    #[inline(always)]
+    fn send_path(&mut self, address: u64, wanted: u64) {
+        let ids = current_ids();
+        // Reading a byte first waits for its page.
+        if roles(ids) & wanted != 0 && !self.load(address, 1).1 {
+            send_program(LOADING, ids, [roles(ids), 0, 0], |to| {
+                // SAFETY: the path has that much room, and the helper checks the source.
+                unsafe { bpf_probe_read_user_str(to, PATH_BYTES as u32, address as *const _) };
+                0
+            });
+        }
     }
 }

@@ -41,6 +41,21 @@ impl Task {
         read(read::<u64>(self.0 + setting!(offsets.task_uprobes)) + setting!(offsets.uprobes_depth))
     }
 
+    #[inline(always)]
+    pub fn has_perf_events(self) -> bool {
+        read::<u64>(self.0 + setting!(offsets.task_perf_context)) != 0
+    }
+
+    /// In a return probe, the address that it was armed at: `bp_addr` of the kernel's `uprobe_dispatch_data`.
+    #[inline(always)]
+    pub fn returning_function(self) -> u64 {
+        read(
+            read::<u64>(
+                read::<u64>(self.0 + setting!(offsets.task_uprobes)) + setting!(offsets.uprobes_dispatch),
+            ) + 8,
+        )
+    }
+
     /// Its thread id as pltrace sees it, or zero if pltrace cannot see it.
     #[inline(always)]
     pub fn id(self) -> u32 {

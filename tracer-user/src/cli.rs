@@ -3,10 +3,12 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, ValueHint};
 use pltrace_monitor::{Time, limits};
 
-const EXIT_STATUS: &str = "Exit status:
+use crate::technology::OfferKind;
+
+pub const EXIT_STATUS: &str = "Exit status:
   0  the spec holds
   1  it is violated
   2  pltrace could not run
@@ -31,18 +33,80 @@ pub enum Command {
     /// Check recorded traces, or with none, only the spec
     #[command(after_help = EXIT_STATUS)]
     Check(Check),
+    /// Show where each event is probed, how its values are fetched and what it costs, without attaching
+    Explain(Explain),
+    /// Show the functions, structs and USDT probes of a program or a library
+    #[command(override_usage = "pltrace list [OPTIONS] <FILE | --pid PID> [FILTER]...")]
+    List(List),
+    /// Check whether this host lets pltrace probe programs, and say what to fix
+    Doctor {
+        /// How to write the findings
+        #[arg(long, default_value = "text")]
+        format: OutputFormat,
+    },
+    /// Write a script with which a shell completes pltrace's arguments
+    Completions {
+        /// The shell that is to run it
+        shell: clap_complete::Shell,
+    },
+    /// Write the manual page
+    Manual,
     /// Remove a dead pltrace's probe definitions, once standard input closes
     #[command(hide = true)]
     Sweep { group: String },
 }
 
 #[derive(Args)]
+pub struct Selection {
+    /// A process to monitor, with all of its threads and later children
+    #[arg(long = "pid", short, value_name = "[COMPONENT=]PID", num_args = 1.., value_parser = process)]
+    pub processes: Vec<(Option<String>, u32)>,
+    /// An executable, to monitor every present and future process of it
+    #[arg(long = "exe", short, value_name = "[COMPONENT=]PATH", num_args = 1.., value_parser = executable, value_hint = ValueHint::FilePath)]
+    pub executables: Vec<(Option<String>, PathBuf)>,
+}
+
+#[derive(Args)]
+pub struct Explain {
+    /// The spec to explain
+    #[arg(long, short, value_name = "FILE.plv")]
+    pub spec: PathBuf,
+    #[command(flatten)]
+    pub selection: Selection,
+    /// How to write the explanation
+    #[arg(long, default_value = "text")]
+    pub format: OutputFormat,
+}
+
+#[derive(Args)]
+pub struct List {
+    /// The file, unless an option names the target; then parts of names, or patterns with `*` and `?`
+    #[arg(value_name = "FILE | FILTER", value_hint = ValueHint::FilePath)]
+    pub words: Vec<OsString>,
+    /// A running process
+    #[arg(long, short, conflicts_with = "exe")]
+    pub pid: Option<u32>,
+    /// A program or a library
+    #[arg(long, short, value_name = "PATH")]
+    pub exe: Option<PathBuf>,
+    /// List one of its libraries, named as in a pattern
+    #[arg(long = "in", value_name = "LIBRARY")]
+    pub library: Option<String>,
+    /// List only these kinds
+    #[arg(long, value_name = "KIND", value_delimiter = ',')]
+    pub only: Vec<OfferKind>,
+    /// How to write the list
+    #[arg(long, default_value = "text")]
+    pub format: OutputFormat,
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("target").args(["processes", "executables"]).required(true).multiple(true))]
 pub struct Attach {
     #[command(flatten)]
     pub shared: Shared,
-    /// A process to monitor, with all of its threads and later children
-    #[arg(long = "pid", short, value_name = "[COMPONENT=]PID", required = true, num_args = 1.., value_parser = process)]
-    pub processes: Vec<(Option<String>, u32)>,
+    #[command(flatten)]
+    pub selection: Selection,
     /// Trust state that no event has written, as if the programs had only just started
     #[arg(long)]
     pub assume_fresh: bool,
@@ -60,7 +124,7 @@ pub struct Run {
     #[command(flatten)]
     pub live: Live,
     /// The program and its arguments
-    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
+    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
 }
 
@@ -151,6 +215,15 @@ fn process(text: &str) -> Result<(Option<String>, u32), String> {
     let (component, pid) =
         text.split_once('=').map_or((None, text), |(component, pid)| (Some(component.to_owned()), pid));
     Ok((component, pid.trim().parse().map_err(|_| "expected a process id, such as 1234 or mailer=1234")?))
+}
+
+/// A path can have `=` in it, but a component's name cannot have `/`.
+fn executable(text: &str) -> Result<(Option<String>, PathBuf), String> {
+    match text.split_once('=').filter(|(component, _)| !component.contains('/')) {
+        Some((_, "")) => Err("expected a path, such as ./sender or mailer=./sender".into()),
+        Some((component, path)) => Ok((Some(component.into()), path.into())),
+        None => Ok((None, text.into())),
+    }
 }
 
 fn duration(text: &str) -> Result<Time, String> {

@@ -1,63 +1,147 @@
 //! Starts a program, and holds it before its first instruction.
+//!
+//! If it only starts the programs that matter, as a shell does, it stays under ptrace until then, so that each of
+//! those is held too. The kernel lets go of them all when pltrace ends, however that happens.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
-use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::io::{self, Read, Write};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result, bail};
-use nix::sys::ptrace;
-use nix::sys::signal::{SigSet, Signal};
-use nix::sys::wait::{WaitStatus, waitpid};
-use nix::unistd::{Pid, setgid, setgroups, setuid};
+use nix::sys::ptrace::{self, Options};
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::unistd::{ForkResult, Pid, fork, setgid, setgroups, setuid};
 
-use crate::native;
 use crate::privileges::Identity;
-use crate::target::{CodeFile, Target};
+use crate::target::Target;
 
 /// If it is dropped before it is released, the program is ended without ever having run.
 pub struct Launched {
-    child: Child,
+    pid: Pid,
     is_held: bool,
+    /// The threads that are under ptrace.
+    followed: BTreeSet<Pid>,
+    status: Option<ExitStatus>,
 }
 
 impl Launched {
+    /// pltrace must have no other threads yet.
     pub fn start(arguments: &[OsString], identity: Option<&Identity>) -> Result<(Self, Target)> {
         let mut command = command_as(&arguments[0], identity);
-        // SAFETY: the closure makes one system call.
-        unsafe { command.args(&arguments[1..]).pre_exec(|| Ok(ptrace::traceme()?)) };
-        let child = command.spawn().with_context(|| format!("cannot run {}", arguments[0].display()))?;
-        let launched = Self { child, is_held: true };
-        // A traced program stops at the end of its `exec`.
-        if waitpid(launched.pid(), None)? != WaitStatus::Stopped(launched.pid(), Signal::SIGTRAP) {
-            bail!("{} was interrupted as it started", arguments[0].display());
+        command.args(&arguments[1..]);
+        let ((mut permission, mut permit), (mut failure, mut fail)) = (io::pipe()?, io::pipe()?);
+        // SAFETY: there is no other thread, whose locks the child could find taken.
+        let ForkResult::Parent { child: pid } = (unsafe { fork() })? else {
+            drop(permit);
+            let error = permission.read_exact(&mut [0]).map_or_else(|error| error, |()| command.exec());
+            _ = write!(fail, "{error}");
+            // SAFETY: this ends the child without running what belongs to the parent.
+            unsafe { libc::_exit(127) }
+        };
+        drop(fail);
+        let mut launched = Self { pid, is_held: true, followed: BTreeSet::new(), status: None };
+        let name = arguments[0].display();
+        ptrace::seize(pid, Options::PTRACE_O_TRACEEXEC)
+            .with_context(|| format!("cannot hold {name} with ptrace"))?;
+        permit.write_all(&[1])?;
+        let status = wait(pid, 0)?.unwrap_or_default();
+        if status >> 16 != libc::PTRACE_EVENT_EXEC {
+            launched.is_held = libc::WIFSTOPPED(status);
+            drop(launched);
+            let mut reason = String::new();
+            failure.read_to_string(&mut reason)?;
+            bail!("cannot run {name}: {}", if reason.is_empty() { "it was interrupted" } else { &reason });
         }
-        let mut target = Target::find(launched.child.id(), None)?;
-        add_libraries(&mut target, identity)?;
-        Ok((launched, target))
+        Ok((launched, Target { is_held: true, ..Target::of_process(pid.as_raw() as u32)? }))
     }
 
-    fn pid(&self) -> Pid {
-        Pid::from_raw(self.child.id() as i32)
-    }
-
-    /// From here on it is an ordinary process, which a debugger can attach to.
-    pub fn release(&mut self) -> Result<()> {
+    /// Unless it `is_followed`, it is an ordinary process from here on, which a debugger can attach to.
+    pub fn release(&mut self, is_followed: bool) -> Result<()> {
         self.is_held = false;
-        ptrace::detach(self.pid(), None).context("cannot release the program")
+        if !is_followed {
+            return ptrace::detach(self.pid, None).context("cannot release the program");
+        }
+        let descendants =
+            Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK | Options::PTRACE_O_TRACECLONE;
+        ptrace::setoptions(self.pid, descendants | Options::PTRACE_O_TRACEEXEC)?;
+        self.followed.insert(self.pid);
+        Ok(ptrace::cont(self.pid, None)?)
+    }
+
+    /// Lets every followed thread that has stopped go on. `adopt` is given each process that has started a
+    /// program, and says whether to follow it further.
+    pub fn tend(&mut self, adopt: &mut dyn FnMut(u32) -> Result<bool>) -> Result<()> {
+        let mut open = Vec::from_iter(self.followed.clone());
+        while let Some(thread) = open.pop() {
+            let status = match wait(thread, libc::WNOHANG) {
+                Ok(None) => continue,
+                Ok(Some(status)) if libc::WIFSTOPPED(status) => status,
+                // After an `exec`, a thread has its process's id.
+                ended => {
+                    self.followed.remove(&thread);
+                    self.status = self.status.or(ended
+                        .ok()
+                        .flatten()
+                        .filter(|_| thread == self.pid)
+                        .map(ExitStatus::from_raw));
+                    continue;
+                }
+            };
+            let (request, signal) = match status >> 16 {
+                0 => (libc::PTRACE_CONT, libc::WSTOPSIG(status)),
+                libc::PTRACE_EVENT_STOP if libc::WSTOPSIG(status) != libc::SIGTRAP => {
+                    (libc::PTRACE_LISTEN, 0)
+                }
+                libc::PTRACE_EVENT_EXEC if !adopt(thread.as_raw() as u32)? => {
+                    self.followed.remove(&thread);
+                    (libc::PTRACE_DETACH, 0)
+                }
+                libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK | libc::PTRACE_EVENT_CLONE => {
+                    let child = ptrace::getevent(thread).map(|child| Pid::from_raw(child as i32));
+                    open.extend(child.ok().filter(|&child| self.followed.insert(child)));
+                    (libc::PTRACE_CONT, 0)
+                }
+                _ => (libc::PTRACE_CONT, 0),
+            };
+            // SAFETY: none of these requests touches memory. One fails only if the thread has been killed.
+            unsafe { libc::ptrace(request, thread.as_raw(), 0usize, signal as usize) };
+        }
+        Ok(())
     }
 
     /// How it ended, if it has. With `is_ending`, this waits for that.
     pub fn status(&mut self, is_ending: bool) -> Result<Option<ExitStatus>> {
-        Ok(if is_ending { Some(self.child.wait()?) } else { self.child.try_wait()? })
+        loop {
+            self.tend(&mut |_| Ok(false))?;
+            if self.status.is_none() && !self.followed.contains(&self.pid) {
+                self.status =
+                    wait(self.pid, if is_ending { 0 } else { libc::WNOHANG })?.map(ExitStatus::from_raw);
+            }
+            if self.status.is_some() || !is_ending {
+                return Ok(self.status);
+            }
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
     }
 }
 
 impl Drop for Launched {
     fn drop(&mut self) {
-        if self.is_held && self.child.kill().is_ok() {
-            _ = self.child.wait();
+        if self.is_held && kill(self.pid, Signal::SIGKILL).is_ok() {
+            _ = wait(self.pid, 0);
         }
+    }
+}
+
+/// The raw status, since nix cannot describe a stop for a real-time signal.
+fn wait(thread: Pid, options: i32) -> io::Result<Option<i32>> {
+    let mut status = 0;
+    // SAFETY: the status outlives the call.
+    match unsafe { libc::waitpid(thread.as_raw(), &raw mut status, options | libc::__WALL) } {
+        ..0 => Err(io::Error::last_os_error()),
+        found => Ok((found > 0).then_some(status)),
     }
 }
 
@@ -77,26 +161,4 @@ fn command_as(program: &OsStr, identity: Option<&Identity>) -> Command {
     // SAFETY: the closure only makes system calls.
     unsafe { command.pre_exec(prepare) };
     command
-}
-
-/// The libraries are not mapped yet, so the program's own loader is asked which it will take.
-fn add_libraries(target: &mut Target, identity: Option<&Identity>) -> Result<()> {
-    let Some(loader) = native::loader_of(&target.files[0]) else { return Ok(()) };
-    let listing = command_as(loader.as_os_str(), identity)
-        .arg("--list")
-        .arg(&target.files[0].path)
-        .stdin(Stdio::null())
-        .output();
-    let listing = listing.with_context(|| format!("cannot run the loader {}", loader.display()))?;
-    for line in String::from_utf8_lossy(&listing.stdout).lines() {
-        let path = line.rsplit(" => ").next().and_then(|found| found.trim().rsplit_once(" (0x"));
-        if let Some(path) = path.map(|(path, _)| Path::new(path)).filter(|path| path.is_file()) {
-            let library =
-                CodeFile::open(path, path).with_context(|| format!("cannot read {}", path.display()))?;
-            target.files.extend(
-                target.files.iter().all(|known| known.identity != library.identity).then_some(library),
-            );
-        }
-    }
-    Ok(())
 }

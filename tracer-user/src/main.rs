@@ -26,6 +26,11 @@ fn main() -> ExitCode {
         Command::Attach(arguments) => commands::attach(&arguments),
         Command::Run(arguments) => commands::run(&arguments),
         Command::Check(arguments) => commands::check(&arguments),
+        Command::Explain(arguments) => commands::print(|out| commands::explain(&arguments, out)),
+        Command::List(arguments) => commands::print(|out| commands::list(&arguments, out)),
+        Command::Doctor { format } => commands::print(|out| commands::doctor(format, out)),
+        Command::Completions { shell } => commands::print(|out| commands::completions(shell, out)),
+        Command::Manual => commands::print(commands::manual),
         Command::Sweep { group } => kernel::sweep(&group).map(|()| Verdict::Holds),
     };
     ExitCode::from(match verdict {

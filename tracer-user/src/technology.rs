@@ -2,13 +2,16 @@
 
 use std::os::fd::BorrowedFd;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use clap::ValueEnum;
 use pltrace_monitor::ast::Pattern;
-use pltrace_monitor::{Diagnostic, Spec};
+use pltrace_monitor::{Diagnostic, EventId, Spec};
 
 use crate::order::Lane;
 use crate::report::console;
 use crate::target::Target;
+
+pub const TECHNOLOGIES: [&dyn Technology; 1] = [&crate::native::Native];
 
 pub trait Technology {
     /// Whether patterns of this kind are for it to resolve.
@@ -16,9 +19,13 @@ pub trait Technology {
 
     /// Finds the spec's events in the targets, without touching them.
     fn resolve(&self, spec: &Spec, targets: &[Target]) -> Result<Box<dyn Resolved>>;
+
+    fn list(&self, target: &Target, query: &Query) -> Result<Vec<Offer>>;
 }
 
 pub trait Resolved {
+    fn explain(&self) -> Vec<Explanation>;
+
     /// Installs the probes, muted.
     fn attach(self: Box<Self>, targets: &[Target], buffer_bytes: u32) -> Result<Box<dyn Source>>;
 }
@@ -37,8 +44,119 @@ pub trait Source {
     /// Whether a process that it watches was alive at the last drain.
     fn has_targets(&self) -> bool;
 
+    /// Whether some patterns are in none of the targets, but may be in programs that those start.
+    fn awaits_programs(&self) -> bool;
+
+    /// Probes a program that a target has started, and that is held. Returns whether it may start further ones.
+    fn adopt(&mut self, started: &Target) -> Result<bool>;
+
     /// Removes the probes, and waits for those that are running. One more drain then gets everything.
     fn detach(&mut self);
+}
+
+/// One place at which an event is seen.
+#[derive(Clone)]
+pub struct Explanation {
+    pub event: EventId,
+    pub place: String,
+    pub probes: Vec<String>,
+    /// How each parameter is fetched.
+    pub values: Vec<(String, String)>,
+    pub engine: &'static str,
+    /// What each occurrence is expected to cost the target.
+    pub nanoseconds: u32,
+}
+
+/// Something that a pattern, or a `where`, can name.
+#[derive(Clone)]
+pub struct Offer {
+    pub file: String,
+    pub kind: OfferKind,
+    pub name: String,
+    pub declaration: String,
+    pub note: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum OfferKind {
+    #[value(name = "functions")]
+    Function,
+    #[value(name = "structs")]
+    Struct,
+    #[value(name = "probes", alias = "usdt")]
+    Probe,
+}
+
+/// An empty list allows everything.
+pub struct Query {
+    /// In lower case.
+    pub filters: Vec<String>,
+    pub kinds: Vec<OfferKind>,
+    pub library: Option<String>,
+}
+
+impl Query {
+    pub fn has_filter(&self) -> bool {
+        !self.filters.is_empty()
+    }
+
+    pub fn wants(&self, kind: OfferKind) -> bool {
+        self.kinds.is_empty() || self.kinds.contains(&kind)
+    }
+
+    /// A filter is part of the name, or with `*` or `?`, a pattern for all of it.
+    pub fn matches(&self, name: &str) -> bool {
+        let name = name.to_lowercase();
+        let fits = |filter: &String| {
+            if filter.contains(['*', '?']) {
+                wildmatch::WildMatch::new(filter).matches(&name)
+            } else {
+                name.contains(filter)
+            }
+        };
+        !self.has_filter() || self.filters.iter().any(fits)
+    }
+}
+
+/// Finds every event of the spec that has a pattern.
+pub fn resolve(spec: &Spec, targets: &[Target]) -> Result<Vec<Box<dyn Resolved>>> {
+    require_support(spec)?;
+    TECHNOLOGIES.iter().map(|technology| technology.resolve(spec, targets)).collect()
+}
+
+/// Refuses the parts of a spec that no technology can serve.
+fn require_support(spec: &Spec) -> Result<()> {
+    let sources = || spec.events().flat_map(|event| &event.sources);
+    let unclaimed =
+        sources().filter(|source| !TECHNOLOGIES.iter().any(|technology| technology.claims(&source.pattern)));
+    let unclaimed = unclaimed.map(|source| {
+        let kind = if let Pattern::Method = source.pattern { "Java methods" } else { "Erlang" };
+        Diagnostic::error(source.span, format!("pltrace cannot take events from {kind}"))
+            .help("it probes native programs, and checks any event in a trace")
+    });
+    let interventions = spec.interventions().iter().map(|intervention| {
+        Diagnostic::error(
+            intervention.span,
+            format!("pltrace only observes a running program, so it cannot perform {}", intervention.what),
+        )
+    });
+    Unresolved::check(spec, unclaimed.chain(interventions).collect())?;
+    if sources().next().is_none() {
+        bail!(
+            "no event of the spec has a pattern, so there is nothing to probe; give one as in `send(to) = {{ send_mail(to) }}`"
+        );
+    }
+    Ok(())
+}
+
+/// On one line, with its place in the spec.
+pub fn describe(spec: &Spec, Diagnostic { span, message, help, .. }: &Diagnostic) -> String {
+    let place = spec.locate(*span);
+    format!(
+        "{place}:{}: {message}{}",
+        place.column,
+        help.as_ref().map(|help| format!("; {help}")).unwrap_or_default()
+    )
 }
 
 /// The places where a spec does not fit its targets.
@@ -50,14 +168,7 @@ impl Unresolved {
     pub fn check(spec: &Spec, mut diagnostics: Vec<Diagnostic>) -> Result<(), Self> {
         diagnostics.sort();
         diagnostics.dedup();
-        let line = |Diagnostic { span, message, help, .. }: &Diagnostic| {
-            let place = spec.locate(*span);
-            format!(
-                "{place}:{}: {message}{}",
-                place.column,
-                help.as_ref().map(|help| format!("; {help}")).unwrap_or_default()
-            )
-        };
+        let line = |diagnostic| describe(spec, diagnostic);
         let errors: Vec<_> = diagnostics.iter().filter(|diagnostic| diagnostic.is_error).map(line).collect();
         if !errors.is_empty() {
             return Err(Self(errors));

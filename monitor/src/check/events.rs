@@ -144,8 +144,7 @@ impl<'a> Checker<'a> {
             self.diagnostics.push(error.suggest(&name.text, parameters()));
         }
         let arguments: Vec<_> = match &source.pattern {
-            Pattern::Function(function) => function.arguments.iter().chain(&function.returning).collect(),
-            Pattern::Usdt { arguments, .. } => arguments.iter().collect(),
+            Pattern::Function(_) | Pattern::Usdt { .. } => source.pattern.arguments().collect(),
             Pattern::Line { .. } | Pattern::Method | Pattern::Term => return,
         };
         let named = || arguments.iter().filter_map(|argument| argument.name.as_ref());

@@ -28,16 +28,40 @@ pub enum Pattern {
     Line {
         file: Name,
         line: u64,
+        library: Option<Name>,
     },
     Usdt {
         provider: Name,
         probe: Name,
         arguments: Vec<PatternArgument>,
+        library: Option<Name>,
     },
     /// A Java method. Its text is at the source's span.
     Method,
     /// An Erlang message or call. Its text is at the source's span.
     Term,
+}
+
+impl Pattern {
+    /// The file that `in` names.
+    pub fn library(&self) -> Option<&Name> {
+        match self {
+            Self::Function(FunctionPattern { library, .. })
+            | Self::Line { library, .. }
+            | Self::Usdt { library, .. } => library.as_ref(),
+            Self::Method | Self::Term => None,
+        }
+    }
+
+    /// With the result, if the event is a return.
+    pub fn arguments(&self) -> impl Iterator<Item = &PatternArgument> {
+        let (arguments, result) = match self {
+            Self::Function(function) => (&function.arguments[..], function.returning.as_ref()),
+            Self::Usdt { arguments, .. } => (&arguments[..], None),
+            _ => (&[][..], None),
+        };
+        arguments.iter().chain(result)
+    }
 }
 
 #[derive(Clone, Debug)]

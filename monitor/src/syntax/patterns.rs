@@ -96,7 +96,7 @@ impl Parser<'_> {
         self.expect(":")?;
         let line = self.peek().text.parse().map_err(|_| self.expected("a line number"))?;
         self.advance();
-        Ok(Pattern::Line { file, line })
+        Ok(Pattern::Line { file, line, library: self.library()? })
     }
 
     fn usdt_pattern(&mut self) -> Parse<Pattern> {
@@ -107,7 +107,12 @@ impl Parser<'_> {
             provider,
             probe: self.name("the probe's name")?,
             arguments: self.pattern_arguments()?,
+            library: self.library()?,
         })
+    }
+
+    fn library(&mut self) -> Parse<Option<Name>> {
+        self.eat("in").then(|| self.string("the library's name in quotes")).transpose()
     }
 
     fn function_pattern(&mut self, function: Name) -> Parse<FunctionPattern> {
@@ -118,8 +123,8 @@ impl Parser<'_> {
             returning: None,
         };
         loop {
-            if pattern.library.is_none() && self.eat("in") {
-                pattern.library = Some(self.string("the library's name in quotes")?);
+            if pattern.library.is_none() && self.at("in") {
+                pattern.library = self.library()?;
             } else if pattern.returning.is_none() && self.eat("uponReturning") {
                 let unnamed = PatternArgument { name: None, written_type: None, span: self.previous().span };
                 let mut results = self.pattern_arguments()?.into_iter();
@@ -158,12 +163,13 @@ impl Parser<'_> {
                 "to select calls by a value, name the argument and add `when (name == value)`",
             )
         })?;
-        while self.peek().kind == Kind::Name || self.at("*") {
+        while self.peek().kind == Kind::Name || ["*", "&", "&&", "::"].iter().any(|symbol| self.at(symbol)) {
             self.advance();
         }
         let span = self.span_from(start.span);
         let (last, before) = (self.previous(), self.tokens[first..self.position - 1].last());
-        if last.text == "*" || is_c_type_word(last.text) && before.is_none_or(|before| before.text != "*") {
+        let ends_a_type = last.kind != Kind::Name || before.is_some_and(|before| before.text == "::");
+        if ends_a_type || is_c_type_word(last.text) && before.is_none_or(|before| before.text != "*") {
             return Ok(PatternArgument { name: None, written_type: Some(self.text_of(span)), span });
         }
         Ok(PatternArgument {

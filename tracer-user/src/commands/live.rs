@@ -2,23 +2,21 @@
 
 use std::collections::HashSet;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use pltrace_monitor::ast::Pattern;
-use pltrace_monitor::{Diagnostic, Ending, EventId, Input, Observer, Spec, Time, Verdict};
+use pltrace_monitor::{Ending, EventId, Input, Observer, Spec, Time, Verdict};
 
 use crate::cli::{Live, Shared};
+use crate::clock;
+use crate::launch::Launched;
 use crate::order::{Merger, Released};
 use crate::report::{Reporter, Status};
 use crate::session::Session;
 use crate::target::Target;
-use crate::technology::{Source, Technology, Unresolved};
-use crate::{clock, native};
-
-const TECHNOLOGIES: [&dyn Technology; 1] = [&native::Functions];
+use crate::technology::{self, Source};
 
 /// Probes wake the reader only when their buffer fills up, so this is how late a violation can be reported.
 const DRAIN_MILLISECONDS: u16 = 20;
@@ -45,26 +43,24 @@ impl<'a> LiveRun<'a> {
         targets: &[Target],
         shared: &'a Shared,
         live: &Live,
-        joined_late: bool,
+        joined_late: impl FnOnce() -> bool,
     ) -> Result<Self> {
-        require_support(spec)?;
-        let resolved = TECHNOLOGIES
-            .iter()
-            .map(|technology| technology.resolve(spec, targets))
-            .collect::<Result<Vec<_>>>()?;
+        let resolved = technology::resolve(spec, targets)?;
         // A blocked signal is queued even if it is ignored, which would defeat `nohup`.
         let survives_hangup =
             procfs::process::Process::myself()?.status()?.sigign >> (Signal::SIGHUP as u32 - 1) & 1 == 1;
-        let endings = SigSet::from_iter(
-            [Signal::SIGINT, Signal::SIGTERM].into_iter().chain((!survives_hangup).then_some(Signal::SIGHUP)),
+        let awaited = SigSet::from_iter(
+            [Signal::SIGINT, Signal::SIGTERM, Signal::SIGCHLD]
+                .into_iter()
+                .chain((!survives_hangup).then_some(Signal::SIGHUP)),
         );
-        endings.thread_block()?;
-        let signals = SignalFd::with_flags(&endings, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        awaited.thread_block()?;
+        let signals = SignalFd::with_flags(&awaited, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         let attached = resolved
             .into_iter()
             .map(|resolved| resolved.attach(targets, live.buffer.next_power_of_two() << 20));
         let mut sources = attached.collect::<Result<Vec<_>>>()?;
-        let mut session = Session::new(spec, shared, joined_late, Reporter::new(spec, shared)?)?;
+        let mut session = Session::new(spec, shared, joined_late(), Reporter::new(spec, shared)?)?;
 
         let start = clock::now();
         sources.iter_mut().try_for_each(|source| source.set_enabled(true))?;
@@ -89,8 +85,10 @@ impl<'a> LiveRun<'a> {
     }
 
     /// Runs until the targets exit or there is a reason to detach.
-    pub fn watch(mut self) -> Result<(Verdict, Ending)> {
-        let ending = self.follow()?;
+    pub fn watch(mut self, mut launched: Option<&mut Launched>) -> Result<(Verdict, Ending)> {
+        let is_followed = self.sources.iter().any(|source| source.awaits_programs());
+        launched.iter_mut().try_for_each(|launched| launched.release(is_followed))?;
+        let ending = self.follow(launched)?;
         // Read first, so that no clock is due at a time when the event that stops it could not be seen.
         let end = clock::now();
         self.sources.iter_mut().try_for_each(|source| source.set_enabled(false))?;
@@ -102,12 +100,14 @@ impl<'a> LiveRun<'a> {
         Ok((self.sink.session.finish(ending, None)?.0, ending))
     }
 
-    fn follow(&mut self) -> Result<Ending> {
+    fn follow(&mut self, mut launched: Option<&mut Launched>) -> Result<Ending> {
         let waiter = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         waiter.add(&self.signals, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
         let on_edge = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0);
         self.sources.iter().try_for_each(|source| waiter.add(source.wake_descriptor(), on_edge))?;
         loop {
+            let signals: Vec<_> = self.signals.by_ref().map(|signal| signal.ssi_signo).collect();
+            launched.iter_mut().try_for_each(|launched| launched.tend(&mut |pid| self.adopt(pid)))?;
             self.drain()?;
             let now = clock::now();
             self.merger.release(now, |released| self.sink.take(released));
@@ -117,7 +117,8 @@ impl<'a> LiveRun<'a> {
             if !self.sources.iter().any(|source| source.has_targets()) {
                 return Ok(Ending::Complete);
             }
-            if self.signals.read_signal()?.is_some() || self.deadline.is_some_and(|deadline| now >= deadline)
+            if signals.iter().any(|&signal| signal != Signal::SIGCHLD as u32)
+                || self.deadline.is_some_and(|deadline| now >= deadline)
             {
                 return Ok(Ending::Detached);
             }
@@ -127,6 +128,15 @@ impl<'a> LiveRun<'a> {
                 woken => _ = woken?,
             }
         }
+    }
+
+    /// Returns whether to follow the process further.
+    fn adopt(&mut self, pid: u32) -> Result<bool> {
+        // It can be killed even while it is held.
+        let Ok(started) = Target::of_process(pid).map(|target| Target { is_held: true, ..target }) else {
+            return Ok(false);
+        };
+        self.sources.iter_mut().try_fold(false, |follows, source| Ok(source.adopt(&started)? || follows))
     }
 
     fn drain(&mut self) -> Result<()> {
@@ -155,35 +165,4 @@ impl Sink<'_> {
             self.session.monitor.observer_mut().warning(warning);
         }
     }
-}
-
-/// Refuses the parts of a spec that no technology can serve.
-fn require_support(spec: &Spec) -> Result<()> {
-    let sources = || spec.events().flat_map(|event| &event.sources);
-    let unclaimed =
-        sources().filter(|source| !TECHNOLOGIES.iter().any(|technology| technology.claims(&source.pattern)));
-    let unclaimed = unclaimed.map(|source| {
-        let kind = match source.pattern {
-            Pattern::Function(_) => "functions",
-            Pattern::Line { .. } => "source lines",
-            Pattern::Usdt { .. } => "USDT probes",
-            Pattern::Method => "Java methods",
-            Pattern::Term => "Erlang",
-        };
-        Diagnostic::error(source.span, format!("pltrace cannot take events from {kind}"))
-            .help("it probes C functions, and checks any event in a trace")
-    });
-    let interventions = spec.interventions().iter().map(|intervention| {
-        Diagnostic::error(
-            intervention.span,
-            format!("pltrace only observes a running program, so it cannot perform {}", intervention.what),
-        )
-    });
-    Unresolved::check(spec, unclaimed.chain(interventions).collect())?;
-    if sources().next().is_none() {
-        bail!(
-            "no event of the spec has a pattern, so there is nothing to probe; give one as in `send(to) = {{ send_mail(to) }}`"
-        );
-    }
-    Ok(())
 }

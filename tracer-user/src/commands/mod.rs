@@ -2,20 +2,44 @@
 
 mod attach;
 mod check;
+mod doctor;
+mod explain;
+mod list;
 mod live;
+mod reference;
 mod run;
 
+use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use pltrace_monitor::Spec;
 use pltrace_monitor::trace::Format;
+use pltrace_monitor::{Spec, Verdict};
 
 pub use self::attach::attach;
 pub use self::check::check;
+pub use self::doctor::doctor;
+pub use self::explain::explain;
+pub use self::list::list;
+pub use self::reference::{completions, manual};
 pub use self::run::run;
 use crate::cli::Shared;
 use crate::report::{console, files};
+
+/// Runs a command that only writes to standard output. A reader that has had enough is no error.
+pub fn print(command: impl FnOnce(&mut BufWriter<anstream::Stdout>) -> Result<()>) -> Result<Verdict> {
+    let mut out = BufWriter::new(anstream::stdout());
+    match command(&mut out).and_then(|()| Ok(out.flush()?)) {
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) =>
+        {
+            Err(error)
+        }
+        _ => Ok(Verdict::Holds),
+    }
+}
 
 /// Loads the spec, and makes sure that no output would overwrite it or another input.
 fn load_spec(arguments: &Shared, other_inputs: &[PathBuf]) -> Result<Spec> {

@@ -19,14 +19,13 @@ pub fn run(arguments: &Run) -> Result<Verdict> {
         .as_deref()
         .map_or_else(Identity::invoking, |name| Identity::named(name).map(Some))?;
     let (mut program, target) = Launched::start(&arguments.command, identity.as_ref())?;
-    let (name, pid) = (target.files[0].name(), target.pid);
-    let mut run = LiveRun::start(&spec, &[target], &arguments.shared, &arguments.live, false)?;
+    let (name, pid) = (target.files[0].name(), target.pid().unwrap_or_default());
+    let mut run = LiveRun::start(&spec, &[target], &arguments.shared, &arguments.live, || false)?;
     // A status line would garble what the program writes to the same terminal.
     if !std::io::stdout().is_terminal() {
         run.show_status();
     }
-    program.release()?;
-    let (verdict, ending) = run.watch()?;
+    let (verdict, ending) = run.watch(Some(&mut program))?;
     match program.status(ending == Ending::Complete)? {
         Some(status) if status.success() => {}
         Some(status) => console::note(&format!("{name} ended with {status}")),

@@ -8,7 +8,7 @@ use pltrace_common::kernel::Offsets;
 const PATH: &str = "/sys/kernel/btf/vmlinux";
 const STRUCT: u32 = 4;
 
-pub fn offsets() -> Result<Offsets> {
+pub fn offsets(abilities: super::Abilities) -> Result<Offsets> {
     let bytes = std::fs::read(PATH)
         .with_context(|| format!("cannot read {PATH}; the kernel needs CONFIG_DEBUG_INFO_BTF"))?;
     let types =
@@ -30,7 +30,18 @@ pub fn offsets() -> Result<Offsets> {
         pid_numbers: offset("pid", "numbers")?,
         namespace_inode: offset("pid_namespace", "ns")? + offset("ns_common", "inum")?,
         uprobes_depth: offset("uprobe_task", "depth")?,
-        binary_filename: offset("linux_binprm", "filename")?,
+        uprobes_dispatch: if abilities.names_returning_function() {
+            0
+        } else {
+            offset("uprobe_task", "vaddr")?
+        },
+        task_perf_context: offset("task_struct", "perf_event_ctxp")
+            .context("the kernel needs CONFIG_PERF_EVENTS")?,
+        binary_path: offset("linux_binprm", "interp")?,
+        binary_file: offset("linux_binprm", "file")?,
+        file_inode: offset("file", "f_inode")?,
+        inode_number: offset("inode", "i_ino")?,
+        inode_size: offset("inode", "i_size")?,
     })
 }
 

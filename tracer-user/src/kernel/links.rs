@@ -3,27 +3,36 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use pltrace_common::kernel::{RETURN_COOKIE, SITE_BITS};
 
-use super::syscalls;
+use super::members::{LISTINGS, Members};
+use super::syscalls::{self, Reach};
 use super::tracefs::Definitions;
-use crate::target::Target;
-
-/// How often a target's threads are listed again, in case new ones appeared meanwhile.
-const LISTINGS: usize = 8;
+use crate::target::Roles;
 
 /// An instruction to probe.
 pub struct Site {
-    /// The targets that it is for, by position.
-    pub targets: Vec<usize>,
+    pub roles: Roles,
     /// By position among the plan's files.
     pub file: usize,
     pub offset: u64,
-    /// The probe fires when the function that starts here returns, through the kernel's trampoline.
-    pub is_return: bool,
+    /// Where in the file a counter is, which the kernel raises in each process for as long as it has the probe.
+    pub semaphore: Option<u64>,
+    pub kind: SiteKind,
+    pub runs_muted: bool,
     pub first_op: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SiteKind {
+    Plain,
+    /// It fires when the function that starts here returns, through the kernel's trampoline.
+    Return,
+    /// It leaves something for another site, and so is installed after the others.
+    Last,
 }
 
 impl Site {
@@ -37,15 +46,14 @@ pub fn group(sites: &[Site]) -> Vec<Vec<&Site>> {
     let mut groups: Vec<Vec<&Site>> = Vec::new();
     for site in sites {
         let fits = |other: &&Site| {
-            other.targets == site.targets
-                && other.is_return == site.is_return
-                && other.low_bits() != site.low_bits()
+            (other.roles, other.kind) == (site.roles, site.kind) && other.low_bits() != site.low_bits()
         };
         match groups.iter_mut().find(|group| group.iter().all(fits)) {
             Some(group) => group.push(site),
             None => groups.push(vec![site]),
         }
     }
+    groups.sort_by_key(|group| group[0].kind);
     groups
 }
 
@@ -53,63 +61,58 @@ pub struct Links {
     /// For each link, everything that keeps it open.
     descriptors: Vec<Vec<OwnedFd>>,
     definitions: Definitions,
+    /// The roles whose probes are put in every process.
+    everywhere: Roles,
 }
 
 impl Links {
-    pub fn open(
-        program: BorrowedFd,
-        groups: &[Vec<&Site>],
-        files: &[File],
-        targets: &[Target],
-    ) -> Result<Self> {
-        let mut links = Self { descriptors: Vec::new(), definitions: Definitions::new()? };
-        for (number, group) in groups.iter().enumerate() {
-            for site in group {
-                let defined = links.definitions.add(number, &files[site.file], site.offset, site.is_return);
-                defined.context("cannot define a probe; the kernel needs CONFIG_UPROBE_EVENTS")?;
-            }
-            let cookie = number as u64 | if group[0].is_return { RETURN_COOKIE } else { 0 };
-            let (id, mut descriptors) = (links.definitions.id(number)?, Vec::new());
-            for target in group[0].targets.iter().map(|&target| &targets[target]) {
-                open_in(target, id, (program, cookie), &mut descriptors)
-                    .with_context(|| format!("cannot probe process {}", target.pid))?;
-            }
-            links.descriptors.push(descriptors);
-        }
-        Ok(links)
+    pub fn new(everywhere: Roles) -> Result<Self> {
+        Ok(Self { descriptors: Vec::new(), definitions: Definitions::new()?, everywhere })
     }
-}
 
-/// One thread's event makes the probe fire in its whole process, but a child inherits only from the thread
-/// that forked it. So every thread gets one.
-fn open_in(
-    target: &Target,
-    id: u64,
-    (program, cookie): (BorrowedFd, u64),
-    descriptors: &mut Vec<OwnedFd>,
-) -> Result<()> {
-    let (mut covered, before) = (HashSet::new(), descriptors.len());
-    for _ in 0..LISTINGS {
-        let fresh: Vec<_> = target
-            .threads()
-            .unwrap_or_default()
-            .into_iter()
-            .filter(|&thread| covered.insert(thread))
-            .collect();
-        for &thread in &fresh {
-            match open_for_thread(id, thread, (program, cookie), descriptors) {
-                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
-                opened => opened?,
+    pub fn len(&self) -> usize {
+        self.descriptors.len()
+    }
+
+    pub fn open(
+        &mut self,
+        program: BorrowedFd,
+        group: &[&Site],
+        files: &[Arc<File>],
+        members: &Members,
+    ) -> Result<()> {
+        let number = self.len();
+        self.descriptors.push(Vec::new());
+        let defined = self.definitions.add(number, group.iter().map(|site| (&*files[site.file], *site)));
+        defined.context("cannot define a probe; the kernel needs CONFIG_UPROBE_EVENTS")?;
+        let cookie = number as u64 | if group[0].kind == SiteKind::Return { RETURN_COOKIE } else { 0 };
+        let (id, descriptors) = (self.definitions.id(number)?, &mut self.descriptors[number]);
+        if group[0].roles & self.everywhere != 0 {
+            let probe = syscalls::open_probe(id, Reach::Everywhere).context("cannot install the probes")?;
+            descriptors.push(syscalls::link(program, probe.as_fd(), cookie)?);
+            return Ok(());
+        }
+        // One thread's event makes the probe fire in its whole process, but a child inherits only from the thread
+        // that forked it. So every thread gets one.
+        let mut covered = HashSet::new();
+        for _ in 0..LISTINGS {
+            let fresh: Vec<_> = members
+                .threads_with(group[0].roles)
+                .into_iter()
+                .filter(|&thread| covered.insert(thread))
+                .collect();
+            for &thread in &fresh {
+                match open_for_thread(id, thread, (program, cookie), descriptors) {
+                    Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                    opened => opened.with_context(|| format!("cannot probe thread {thread}"))?,
+                }
+            }
+            if fresh.is_empty() {
+                break;
             }
         }
-        if fresh.is_empty() {
-            break;
-        }
+        Ok(())
     }
-    if descriptors.len() == before || target.has_exited() {
-        bail!("it has exited");
-    }
-    Ok(())
 }
 
 fn open_for_thread(
@@ -120,9 +123,13 @@ fn open_for_thread(
 ) -> std::io::Result<()> {
     // The program hangs on an event of its own, which no child copies.
     if descriptors.is_empty() {
-        descriptors.push(syscalls::link(program, syscalls::open_probe(id, thread, false)?.as_fd(), cookie)?);
+        descriptors.push(syscalls::link(
+            program,
+            syscalls::open_probe(id, Reach::Process(thread))?.as_fd(),
+            cookie,
+        )?);
     }
-    descriptors.push(syscalls::open_probe(id, thread, true)?);
+    descriptors.push(syscalls::open_probe(id, Reach::Descendants(thread))?);
     Ok(())
 }
 

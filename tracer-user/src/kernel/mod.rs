@@ -1,8 +1,11 @@
 //! The eBPF path: loads the probes, runs fetch plans at their sites, and hands over the records.
 //! It knows nothing of specs or of debug information.
 
+mod abilities;
 mod btf;
 mod links;
+mod members;
+mod programs;
 mod ring;
 mod syscalls;
 mod tracefs;
@@ -10,41 +13,38 @@ mod tracefs;
 use std::collections::VecDeque;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
-use aya::maps::{Array, HashMap, Map, MapData, RingBuf};
-use aya::programs::{RawTracePoint, UProbe};
-use aya::util::KernelVersion;
-use aya::{Ebpf, EbpfLoader, Pod, VerifierLogLevel};
+use anyhow::{Context, Result, ensure};
+use aya::Ebpf;
+use aya::maps::{Array, HashMap, MapData, RingBuf};
 use aya_log::EbpfLogger;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use pltrace_common::kernel::{ENABLED, LOST, SITE_BITS, Settings};
-use pltrace_common::plan::{Code, Op};
+use pltrace_common::kernel::{Call, ENABLED, LOST, RUNS_MUTED, SITE_BITS};
+use pltrace_common::plan::{KEPT_VALUES, Op};
 use pltrace_monitor::Time;
 
+pub use self::abilities::{Abilities, OLDEST_KERNEL};
 use self::links::Links;
-pub use self::links::Site;
+pub use self::links::{Site, SiteKind};
+use self::members::Members;
+use self::programs::{Capacity, Shared, take_map};
 use self::ring::Ring;
-pub use self::tracefs::sweep;
+pub use self::tracefs::{check_tracefs, sweep};
 use crate::clock;
-use crate::target::Target;
+use crate::target::{Roles, Target};
 
-static OBJECT: &[u8] =
-    aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/assets/pltrace.bpf.o"));
+/// Room for the files that targets come to run later.
+const SPARE_LINKS: usize = 64;
+const SPARE_OPS: usize = 1 << 16;
 
-/// The first kernel whose perf events can be inherited without being swapped between processes.
-const OLDEST_KERNEL: KernelVersion = KernelVersion::new(6, 12, 0);
+/// After this many exits, the calls that those processes never returned from are dropped.
+const EXITS_BETWEEN_SWEEPS: usize = 1024;
 
-/// The kernel's `PROC_PID_INIT_INO`.
-const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
-
-/// Calls that have been entered and whose return is awaited. Each one more is a counted loss.
-const MAX_OPEN_CALLS: u32 = 1 << 18;
-
-/// Everything that the kernel is to do.
+/// Everything that the kernel is to do. It only ever grows.
+#[derive(Default)]
 pub struct Plan {
-    pub files: Vec<File>,
+    pub files: Vec<Arc<File>>,
     pub sites: Vec<Site>,
     /// The sites' operations, one after another. No site starts at position zero.
     pub ops: Vec<Op>,
@@ -52,14 +52,25 @@ pub struct Plan {
 
 pub struct Probes {
     links: Option<Links>,
+    capacity: Capacity,
+    /// How many of the plan's sites and operations the kernel has.
+    installed: (usize, usize),
+    /// The roles that have inherited probes, each since a time.
+    following: Vec<(Roles, Time)>,
+    everywhere: Roles,
+    /// A process of an executable can start at any time.
+    is_endless: bool,
     ring: Ring,
     ring_map: RingBuf<MapData>,
     switches: Array<MapData, u64>,
-    members: HashMap<MapData, u32, u8>,
+    sites: Array<MapData, u32>,
+    ops: Array<MapData, Shared<Op>>,
+    calls: HashMap<MapData, Shared<Call>, [u64; KEPT_VALUES]>,
+    members: Members,
     diagnostics: EbpfLogger<&'static dyn log::Log>,
     /// Watermarks that hold once the ring has been read up to their position.
     pending: VecDeque<(u64, Watermark)>,
-    _programs: Ebpf,
+    programs: Ebpf,
 }
 
 #[derive(Clone, Copy)]
@@ -69,50 +80,104 @@ pub struct Watermark {
     pub has_targets: bool,
 }
 
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-struct Shared<T>(T);
+fn codes(ops: &[Op]) -> u64 {
+    ops.iter().fold(0, |codes, op| codes | 1 << op.code as u8)
+}
 
-// SAFETY: the structure has no padding, and is only ever written to the kernel.
-unsafe impl Pod for Shared<Op> {}
-// SAFETY: the structure is plain numbers, with no padding.
-unsafe impl Pod for Shared<Settings> {}
+pub fn check_types(abilities: Abilities) -> Result<()> {
+    btf::offsets(abilities).map(drop)
+}
+
+/// Whether the kernel takes the eBPF programs, with every operation.
+pub fn check_programs(abilities: Abilities) -> Result<()> {
+    programs::load(&Capacity { ring_bytes: 1 << 20, links: 1, ops: 1, codes: u64::MAX }, 0, abilities)
+        .map(drop)
+}
 
 impl Probes {
-    /// Installs the probes, muted.
-    pub fn attach(plan: &Plan, targets: &[Target], ring_bytes: u32) -> Result<Self> {
-        let version = KernelVersion::current()?;
-        if version < OLDEST_KERNEL {
-            bail!("probing needs Linux {OLDEST_KERNEL} or later, but this is {version}");
-        }
+    /// Installs the probes, muted. With `will_grow`, later sites can use any operation.
+    pub fn attach(plan: &Plan, targets: &[Target], ring_bytes: u32, will_grow: bool) -> Result<Self> {
+        let abilities = Abilities::current()?;
+        abilities.require()?;
         // Each link takes a descriptor for each thread.
         let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
-        let groups = links::group(&plan.sites);
-        let mut programs = load(plan, &groups, ring_bytes).context("cannot load the eBPF programs")?;
-        let probe = programs.program("probe").context("the eBPF object has no probe")?.fd()?;
-        let links = Links::open(probe.as_fd(), &groups, &plan.files, targets)?;
-
-        let ring_map = RingBuf::try_from(take_map(&mut programs, "RING")?)?;
-        let mut members = HashMap::try_from(take_map(&mut programs, "MEMBERS")?)?;
-        for target in targets {
-            members.insert(target.pid, 1, 0)?;
-            // Its exit would never be seen.
-            if target.has_exited() {
-                bail!("process {} has exited", target.pid);
-            }
-        }
-        Ok(Self {
-            links: Some(links),
+        let capacity = Capacity {
+            ring_bytes,
+            links: links::group(&plan.sites).len() + SPARE_LINKS,
+            ops: plan.ops.len() + SPARE_OPS,
+            codes: if will_grow { u64::MAX } else { codes(&plan.ops) },
+        };
+        let executable_roles = targets
+            .iter()
+            .filter(|target| target.process.is_none())
+            .fold(0, |roles, target| roles | target.role);
+        let mut programs = programs::load(&capacity, executable_roles, abilities)
+            .context("cannot load the eBPF programs; `pltrace doctor` may say why")?;
+        let (ring_map, everywhere) =
+            (take_map::<RingBuf<_>>(&mut programs, "RING")?, abilities.roles_probed_everywhere(targets));
+        let mut probes = Self {
+            links: Some(Links::new(everywhere)?),
+            capacity,
+            installed: (0, 0),
+            following: Vec::new(),
+            everywhere,
+            is_endless: executable_roles != 0,
             ring: Ring::new(ring_map.as_fd(), ring_bytes)?,
             ring_map,
-            switches: take_map(&mut programs, "SWITCHES")?.try_into()?,
-            members,
+            switches: take_map(&mut programs, "SWITCHES")?,
+            sites: take_map(&mut programs, "SITES")?,
+            ops: take_map(&mut programs, "OPS")?,
+            calls: take_map(&mut programs, "CALLS")?,
+            members: Members {
+                by_pid: take_map(&mut programs, "MEMBERS")?,
+                executables: take_map(&mut programs, "EXECUTABLES")?,
+            },
             diagnostics: EbpfLogger::init(&mut programs)?,
             pending: VecDeque::new(),
-            _programs: programs,
-        })
+            programs,
+        };
+        targets.iter().try_for_each(|target| probes.members.add(target))?;
+        probes.extend(plan)?;
+        Ok(probes)
+    }
+
+    /// Installs what has been added to the plan.
+    pub fn extend(&mut self, plan: &Plan) -> Result<()> {
+        let (sites, ops) = std::mem::replace(&mut self.installed, (plan.sites.len(), plan.ops.len()));
+        let (Some(links), groups) = (&mut self.links, links::group(&plan.sites[sites..])) else {
+            return Ok(());
+        };
+        let fits = plan.ops.len() <= self.capacity.ops && links.len() + groups.len() <= self.capacity.links;
+        ensure!(
+            fits && codes(&plan.ops[ops..]) & !self.capacity.codes == 0,
+            "a file that a target came to run has the spec's events, but cannot be probed now"
+        );
+        (0..)
+            .zip(&plan.ops)
+            .skip(ops)
+            .try_for_each(|(position, &op)| self.ops.set(position, Shared(op), 0))?;
+        let probe = self.programs.program("probe").context("the eBPF object has no probe")?.fd()?;
+        for group in groups {
+            for site in &group {
+                let entry = site.first_op | if site.runs_muted { RUNS_MUTED } else { 0 };
+                self.sites.set((links.len() as u32) << SITE_BITS | site.low_bits(), entry, 0)?;
+            }
+            links.open(probe.as_fd(), &group, &plan.files, &self.members)?;
+            self.following
+                .extend((group[0].roles & self.everywhere == 0).then(|| (group[0].roles, clock::now())));
+        }
+        Ok(())
+    }
+
+    /// Whether a process with these roles depended on inherited probes at that time.
+    pub fn was_following(&self, roles: Roles, time: Time) -> bool {
+        self.following.iter().any(|&(followed, since)| followed & roles != 0 && since < time)
+    }
+
+    pub fn is_member(&self, pid: u32) -> bool {
+        self.members.roles(pid) != 0
     }
 
     pub fn set_enabled(&mut self, enabled: bool) -> Result<()> {
@@ -127,7 +192,7 @@ impl Probes {
     pub fn drain(&mut self, take: impl FnMut(&[u8])) -> Result<Option<Watermark>> {
         self.diagnostics.flush();
         // A writer reserves before it stamps, so whatever is stamped before this time is before this position.
-        let has_targets = self.members.keys().next().is_some();
+        let has_targets = self.is_endless || !self.members.is_empty();
         let watermark = Watermark { time: clock::now(), lost: self.switches.get(&LOST, 0)?, has_targets };
         let end = self.ring.reserved();
         self.pending.push_back((end, watermark));
@@ -137,46 +202,18 @@ impl Probes {
         Ok(reached.last().map(|(_, watermark)| watermark))
     }
 
+    /// `exits` counts those since the last time that this did anything.
+    pub fn forget_calls_of_the_dead(&mut self, exits: &mut usize) {
+        if *exits >= EXITS_BETWEEN_SWEEPS {
+            // A key that goes meanwhile makes the listing start again, so its length is bounded.
+            let keys = self.calls.keys().take(1 << 19).flatten();
+            let abandoned: Vec<_> = keys.filter(|call| !self.is_member(call.0.pid)).collect();
+            abandoned.iter().for_each(|call| _ = self.calls.remove(call));
+            *exits = 0;
+        }
+    }
+
     pub fn detach(&mut self) {
         self.links = None;
     }
-}
-
-fn take_map(programs: &mut Ebpf, name: &str) -> Result<Map> {
-    programs.take_map(name).with_context(|| format!("the eBPF object has no map {name}"))
-}
-
-fn load(plan: &Plan, groups: &[Vec<&Site>], ring_bytes: u32) -> Result<Ebpf> {
-    let namespace = std::fs::metadata("/proc/self/ns/pid")?.ino();
-    let pid_namespace = if namespace == HOST_PID_NAMESPACE { 0 } else { namespace };
-    let codes = plan.ops.iter().fold(0, |codes, op| codes | 1 << op.code as u8);
-    let settings =
-        Shared(Settings { ring_bytes: ring_bytes.into(), pid_namespace, codes, offsets: btf::offsets()? });
-    let awaits_returns = plan.ops.iter().any(|op| op.code == Code::Keep);
-    let mut programs = EbpfLoader::new()
-        .btf(None)
-        .verifier_log_level(VerifierLogLevel::STATS)
-        .override_global("SETTINGS", &settings, true)
-        .map_max_entries("RING", ring_bytes)
-        .map_max_entries("SITES", (groups.len() as u32) << SITE_BITS)
-        .map_max_entries("OPS", plan.ops.len() as u32)
-        .map_max_entries("CALLS", if awaits_returns { MAX_OPEN_CALLS } else { 1 })
-        .load(OBJECT)?;
-
-    let probe: &mut UProbe = programs.program_mut("probe").context("the object has no probe")?.try_into()?;
-    probe.load()?;
-    for name in ["sched_process_fork", "sched_process_exec", "sched_process_exit"] {
-        let program: &mut RawTracePoint =
-            programs.program_mut(name).context("the object lacks a program")?.try_into()?;
-        program.load()?;
-        program.attach(name)?;
-    }
-
-    let mut ops = Array::try_from(take_map(&mut programs, "OPS")?)?;
-    (0..).zip(&plan.ops).try_for_each(|(position, &op)| ops.set(position, Shared(op), 0))?;
-    let mut sites = Array::try_from(take_map(&mut programs, "SITES")?)?;
-    for (link, group) in (0u32..).zip(groups) {
-        group.iter().try_for_each(|site| sites.set(link << SITE_BITS | site.low_bits(), site.first_op, 0))?;
-    }
-    Ok(programs)
 }

@@ -8,13 +8,27 @@ use aya_obj::generated::{
     perf_type_id,
 };
 
-/// Makes a probe fire in a thread's process. With `inherited`, it also fires in that thread's descendants.
-pub fn open_probe(id: u64, thread: u32, inherited: bool) -> io::Result<OwnedFd> {
+/// Where a probe fires.
+#[derive(Clone, Copy)]
+pub enum Reach {
+    Everywhere,
+    /// In the process of this thread.
+    Process(u32),
+    /// There, and in that thread's descendants.
+    Descendants(u32),
+}
+
+pub fn open_probe(id: u64, reach: Reach) -> io::Result<OwnedFd> {
+    // A probe's program runs on every processor, whichever its event is for.
+    let (thread, processor) = match reach {
+        Reach::Everywhere => (-1, 0),
+        Reach::Process(thread) | Reach::Descendants(thread) => (thread as i32, -1),
+    };
     // SAFETY: the structure is plain numbers.
     let mut attributes: perf_event_attr = unsafe { std::mem::zeroed() };
     attributes.size = size_of::<perf_event_attr>() as u32;
     (attributes.type_, attributes.config) = (perf_type_id::PERF_TYPE_TRACEPOINT as u32, id);
-    if inherited {
+    if let Reach::Descendants(_) = reach {
         attributes.set_inherit(1);
         // This stops the kernel from swapping a parent's and a child's events when it switches between them.
         // After a swap, the exit of one would silence the probe in the other.
@@ -27,7 +41,7 @@ pub fn open_probe(id: u64, thread: u32, inherited: bool) -> io::Result<OwnedFd> 
             libc::SYS_perf_event_open,
             &raw const attributes,
             thread,
-            -1,
+            processor,
             -1,
             libc::c_ulong::from(PERF_FLAG_FD_CLOEXEC),
         )

@@ -11,6 +11,8 @@ use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
+use super::{Site, SiteKind};
+
 /// A group of probe definitions, which are removed when it is dropped.
 pub struct Definitions {
     root: OwnedFd,
@@ -44,6 +46,11 @@ fn remove_group(root: &OwnedFd, group: &str) -> io::Result<()> {
     }
 }
 
+pub fn check_tracefs() -> Result<()> {
+    let opened = open(&mount()?, "uprobe_events", OFlags::WRONLY | OFlags::APPEND);
+    opened.map(drop).context("cannot define uprobes; the kernel needs CONFIG_UPROBE_EVENTS")
+}
+
 impl Definitions {
     pub fn new() -> Result<Self> {
         let (root, group) =
@@ -54,13 +61,19 @@ impl Definitions {
         Ok(Self { root, group, sweeper })
     }
 
-    /// Adds a site to probe number `probe`.
-    pub fn add(&self, probe: usize, file: &File, offset: u64, is_return: bool) -> io::Result<()> {
-        let kind = if is_return { 'r' } else { 'p' };
-        command(
-            &self.root,
-            &format!("{kind}:{}/probe{probe} /proc/self/fd/{}:{offset:#x}", self.group, file.as_raw_fd()),
-        )
+    /// Defines probe number `probe`.
+    pub fn add<'a>(&self, probe: usize, sites: impl Iterator<Item = (&'a File, &'a Site)>) -> io::Result<()> {
+        let line = |(file, site): (&File, &Site)| {
+            let kind = if site.kind == SiteKind::Return { 'r' } else { 'p' };
+            let semaphore = site.semaphore.map(|offset| format!("({offset:#x})")).unwrap_or_default();
+            format!(
+                "{kind}:{}/probe{probe} /proc/self/fd/{}:{:#x}{semaphore}",
+                self.group,
+                file.as_raw_fd(),
+                site.offset
+            )
+        };
+        command(&self.root, &sites.map(line).collect::<Vec<_>>().join("\n"))
     }
 
     /// The number by which `perf_event_open` knows a probe.

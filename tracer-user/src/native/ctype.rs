@@ -35,6 +35,11 @@ impl<'a> CType<'a> {
         Self::Pointer(Rc::new(self))
     }
 
+    /// The type of an array's elements, through all of its dimensions.
+    pub fn innermost(&self) -> &Self {
+        if let Self::Array { element, .. } = self { element.innermost() } else { self }
+    }
+
     pub fn size(&self) -> Option<u64> {
         match self {
             Self::Boolean | Self::Char { .. } => Some(1),
@@ -58,18 +63,19 @@ impl<'a> CType<'a> {
 
     /// Reads a type such as `const char *`. Other names than C's own are looked up in `debug_info`.
     pub fn parse(text: &str, debug_info: Option<&'a DebugInfo<'a>>) -> Self {
-        let is_meaningful =
-            |word: &&str| !matches!(*word, "" | "const" | "volatile" | "restrict" | "struct" | "union");
+        let is_meaningful = |word: &&str| {
+            !matches!(*word, "" | "const" | "volatile" | "restrict" | "struct" | "union" | "class")
+        };
         let words: Vec<_> = text
-            .split(|character: char| character == '*' || character.is_whitespace())
+            .split(|character: char| matches!(character, '*' | '&') || character.is_whitespace())
             .filter(is_meaningful)
             .collect();
-        let named = || debug_info?.type_named(words.last()?);
+        let named = || debug_info?.type_named(words.last()?.rsplit("::").next()?);
         let base = Self::built_in(&words).or_else(named).unwrap_or_else(|| match words[..] {
             ["enum", ..] => Self::Int { bytes: 4, is_signed: true },
             _ => Self::Opaque(words.join(" ")),
         });
-        text.matches('*').fold(base, |inner, _| inner.pointer())
+        text.replace("&&", "&").matches(['*', '&']).fold(base, |inner, _| inner.pointer())
     }
 
     fn built_in(words: &[&str]) -> Option<Self> {
@@ -121,6 +127,7 @@ impl fmt::Display for CType<'_> {
             Self::Float { bytes: 4 } => f.write_str("float"),
             Self::Float { bytes: 8 } => f.write_str("double"),
             Self::Float { .. } => f.write_str("long double"),
+            Self::Pointer(target) if matches!(**target, Self::Pointer(_)) => write!(f, "{target}*"),
             Self::Pointer(target) => write!(f, "{target} *"),
             Self::Array { element, .. } => write!(f, "{element}[]"),
             Self::Record(record) => f.write_str(&record.name()),

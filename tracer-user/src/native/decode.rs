@@ -2,20 +2,22 @@
 
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use foldhash::{HashMap, HashSet};
 use pltrace_common::interpreter::extract;
 use pltrace_common::plan::Op;
 use pltrace_common::record::{
-    EXECUTED, EXITED, FORKED, Header, NULL_STRING, OVERLONG_STRING, STRING, UNREADABLE_STRING,
+    EXECUTED, EXITED, FORKED, Header, LOADING, NULL_STRING, OVERLONG_STRING, ProgramRecord, STRING,
+    UNREADABLE_STRING,
 };
-use pltrace_monitor::{EventId, Object, Process, Stamp, Unreadable, Value, text_from_bytes};
+use pltrace_monitor::{EventId, Object, Process, Stamp, Time, Unreadable, Value, text_from_bytes};
 use smallvec::{SmallVec, smallvec};
 
 use super::capture::Reading;
-use super::programs::Programs;
 use crate::clock;
 use crate::order::{Content, Item};
+use crate::target::Roles;
 
 /// What a record holds.
 pub enum Layout {
@@ -42,9 +44,23 @@ pub enum Part {
     EntryText(usize),
 }
 
+/// A target has started a program, or is about to load a library.
+#[derive(Clone)]
+pub struct Novelty {
+    pub time: Time,
+    pub pid: u32,
+    pub roles: Roles,
+    pub path: PathBuf,
+    /// The inode and the size of the program.
+    pub executable: Option<(u64, u64)>,
+    pub lost_probes: bool,
+}
+
+#[derive(Default)]
 pub struct Decoder {
-    layouts: Vec<Layout>,
-    programs: Programs,
+    pub novelties: Vec<Novelty>,
+    /// How many address spaces have ended.
+    pub exits: usize,
     /// By pid, for those that have stood for more than one address space, or may do so.
     epochs: HashMap<u32, u16>,
     exited: HashSet<u32>,
@@ -60,12 +76,7 @@ pub struct Decoder {
 type Texts = SmallVec<[Value; 2]>;
 
 impl Decoder {
-    pub fn new(layouts: Vec<Layout>, programs: Programs) -> Self {
-        let (epochs, exited, forked, texts, entry_texts) = Default::default();
-        Self { layouts, programs, epochs, exited, forked, texts, entry_texts, lost: 0 }
-    }
-
-    pub fn decode(&mut self, bytes: &[u8]) -> Option<Item> {
+    pub fn decode(&mut self, bytes: &[u8], layouts: &[Layout]) -> Option<Item> {
         let (header, body) = bytes.split_at(size_of::<Header>());
         let header: Header = bytemuck::pod_read_unaligned(header);
         // A lost record could have replaced any of these.
@@ -74,6 +85,7 @@ impl Decoder {
             self.entry_texts.clear();
         }
         let content = match header.kind {
+            LOADING => self.note(header, body),
             FORKED | EXECUTED | EXITED => self.change_of_process(header, body),
             STRING.. => {
                 // Any strings from this number on were those of an event that was lost.
@@ -82,14 +94,14 @@ impl Decoder {
                 texts.push(text(header.detail, body));
                 return None;
             }
-            _ => self.event(header, body),
+            _ => self.event(header, body, layouts),
         };
         let stamp =
             Stamp { time: clock::from_host_monotonic(header.nanos), pid: header.pid, tid: header.tid };
         Some(Item { stamp, lost: header.lost, content })
     }
 
-    fn change_of_process(&mut self, Header { kind, pid, .. }: Header, body: &[u8]) -> Content {
+    fn change_of_process(&mut self, header @ Header { kind, pid, .. }: Header, body: &[u8]) -> Content {
         if kind == FORKED {
             self.exited.remove(&pid);
             self.forked.insert(pid);
@@ -101,19 +113,35 @@ impl Decoder {
         }
         self.epochs.entry(pid).and_modify(|epoch| *epoch = epoch.wrapping_add(1)).or_insert(1);
         self.entry_texts.retain(|&(owner, ..), _| owner != pid);
+        self.exits += 1;
         if kind == EXITED {
             return Content::Event(EventId::EXIT, smallvec![pid.into()]);
         }
-        let path = OsStr::from_bytes(CStr::from_bytes_until_nul(body).unwrap_or_default().to_bytes());
-        self.programs.blind_spot(pid, path.as_ref()).map_or(Content::Nothing, Content::Blind)
+        self.exited.remove(&pid);
+        self.note(header, body)
     }
 
-    fn event(&mut self, Header { pid, tid, kind, detail, .. }: Header, body: &[u8]) -> Content {
+    fn note(&mut self, Header { nanos, pid, kind, detail, .. }: Header, body: &[u8]) -> Content {
+        let ProgramRecord { roles, inode, size, path } =
+            bytemuck::pod_read_unaligned(&body[..size_of::<ProgramRecord>()]);
+        let path = OsStr::from_bytes(CStr::from_bytes_until_nul(&path).unwrap_or_default().to_bytes()).into();
+        let (time, executable) =
+            (clock::from_host_monotonic(nanos), (kind == EXECUTED).then_some((inode, size)));
+        self.novelties.push(Novelty { time, pid, roles, path, executable, lost_probes: detail != 0 });
+        Content::Nothing
+    }
+
+    fn event(
+        &mut self,
+        Header { pid, tid, kind, detail, .. }: Header,
+        body: &[u8],
+        layouts: &[Layout],
+    ) -> Content {
         let word = |position: usize| {
             (detail >> position & 1 == 0).then(|| u64::from_le_bytes(body.as_chunks().0[position]))
         };
         let texts = if self.texts.is_empty() { None } else { self.texts.remove(&tid) };
-        match self.layouts[kind as usize] {
+        match layouts[kind as usize] {
             Layout::UnmatchedReturn { ref name } if self.forked.contains(&pid) => {
                 Content::Blind(format!("a `{name}` was missed: the call began before its process was forked"))
             }

@@ -1,21 +1,33 @@
 //! What to compute in the kernel, as a tree, and its translation into a plan's operations.
 
-use pltrace_common::plan::{Code, FIRST_RECALLED, FIRST_SCRATCH, IF_FAULTED, IF_NONZERO, IF_ZERO, Op, SLOTS};
+use std::collections::BTreeMap;
+
+use pltrace_common::plan::{
+    Code, FIRST_RECALLED, FIRST_SCRATCH, FLAGS, IF_FAULTED, IF_NONZERO, IF_ZERO, Op, SLOTS,
+};
 use pltrace_common::x86_64::{RIP, RSP};
 
-use super::image::Address;
+use super::elf::Address;
 use super::x86_64::entry::EntrySite;
 
 /// A 64-bit word.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Fetch {
     Constant(u64),
-    /// As it is when the function is entered, or when it returns.
+    /// As it is at the event: when the function is entered, when it returns, or at a place inside it.
     Register(u8),
     /// Where an address of the probed file is in this process.
     Linked(Address),
     /// Computed when the function was entered, and kept for its return.
     OnEntry(Box<Self>),
+    /// What a register held when the function with this entry was called. `frame` identifies that call.
+    Entered {
+        function: Address,
+        register: u8,
+        frame: Box<Self>,
+    },
+    /// The processor's flags. Only the first operations of a site can read them.
+    Flags,
     /// An operation on one word, with the numbers that it takes as `right` and `operand`.
     Unary(Code, Box<Self>, u8, u64),
     Binary(Code, Box<[Self; 2]>),
@@ -78,11 +90,27 @@ impl Fetch {
         matches!(self, Self::Constant(_) | Self::Linked(_))
     }
 
+    pub fn is_linked(&self) -> bool {
+        matches!(self, Self::Linked(_))
+    }
+
+    /// A bit for each register that it reads.
+    pub fn registers(&self) -> u32 {
+        let mut registers = 0;
+        self.walk(&mut |part| {
+            registers |= if let Self::Register(register) = part { 1 << register } else { 0 };
+            true
+        });
+        registers
+    }
+
     /// Calls `visit` on it and, for as long as that returns true, on what it is computed from.
     pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Self) -> bool) {
         let operands = match self {
             _ if !visit(self) => return,
-            Self::OnEntry(operand) | Self::Unary(_, operand, ..) => std::slice::from_ref(&**operand),
+            Self::OnEntry(operand) | Self::Entered { frame: operand, .. } | Self::Unary(_, operand, ..) => {
+                std::slice::from_ref(&**operand)
+            }
             Self::Binary(_, operands) => &**operands,
             Self::Choose(operands) => &**operands,
             _ => return,
@@ -99,6 +127,8 @@ pub struct Assembler<'a> {
     pub site: EntrySite,
     /// What [`Code::Recall`] has brought back, in order.
     pub recalled: &'a [Fetch],
+    /// The number under which each [`Fetch::Entered`] is kept.
+    pub entered: &'a BTreeMap<(Address, u8), u32>,
 }
 
 impl Assembler<'_> {
@@ -142,6 +172,14 @@ impl Assembler<'_> {
             Fetch::OnEntry(kept) => {
                 return Ok(FIRST_RECALLED
                     + self.recalled.iter().position(|known| known == &**kept).ok_or(TooComplex)?);
+            }
+            Fetch::Flags => return Ok(FLAGS),
+            Fetch::Entered { function, register, frame } => {
+                let (frame, number) = (
+                    self.operand(frame, to, free)?,
+                    self.entered.get(&(*function, *register)).ok_or(TooComplex)?,
+                );
+                self.push(Code::Peek, to, frame, 0, (*number).into());
             }
             Fetch::Linked(address) => self.add(to, RIP, address.0.wrapping_sub(self.site.address.0)),
             Fetch::Constant(value) => _ = self.push(Code::Constant, to, 0, 0, *value),

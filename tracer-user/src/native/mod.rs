@@ -1,100 +1,95 @@
-//! Events on the functions of compiled programs.
+//! Events in compiled programs: on functions, source lines and USDT probes.
 //!
-//! `resolve` finds each pattern's function and types its values; `planner` turns that into a plan for the
-//! kernel; `decode` turns the kernel's records back into events.
+//! `search` picks each pattern's files, `places` finds it there and `capture` types its values; `planner` turns
+//! that into a plan for the kernel, and `decode` turns the kernel's records back into events.
 
+mod attached;
 mod capture;
 mod ctype;
-mod debug_file;
 mod decode;
 mod dwarf;
+mod elf;
+mod explanation;
 mod fetch;
-mod function;
-mod image;
+mod listing;
 mod location;
+mod places;
 mod planner;
-mod programs;
+mod program;
 mod resolve;
 mod returns;
+mod search;
 mod site;
+mod tasks;
+mod wanted;
 mod x86_64;
 
-use std::os::fd::BorrowedFd;
-use std::path::PathBuf;
-
 use anyhow::Result;
-use pltrace_monitor::Spec;
 use pltrace_monitor::ast::Pattern;
+use pltrace_monitor::{Diagnostic, Spec};
 
-use self::decode::Decoder;
-use crate::kernel::{Plan, Probes};
-use crate::order::Lane;
+use self::attached::Attached;
+use self::program::Program;
+use self::resolve::Resolver;
+use crate::kernel::{Abilities, Probes};
+use crate::report::console;
 use crate::target::{CodeFile, Target};
-use crate::technology::{Resolved, Source, Technology};
+use crate::technology::{Explanation, Offer, Query, Resolved, Source, Technology, Unresolved, describe};
 
-pub struct Functions;
+pub struct Native;
 
-impl Technology for Functions {
+struct Planned {
+    resolver: Resolver,
+    programs: Vec<Program>,
+    awaited: Vec<(usize, Diagnostic)>,
+}
+
+impl Technology for Native {
     fn claims(&self, pattern: &Pattern) -> bool {
-        matches!(pattern, Pattern::Function(_))
+        wanted::is_native(pattern)
     }
 
     fn resolve(&self, spec: &Spec, targets: &[Target]) -> Result<Box<dyn Resolved>> {
-        Ok(Box::new(resolve::resolve(spec, targets)?))
+        let (mut resolver, programs) = (
+            Resolver::new(spec, targets, Abilities::current()?),
+            Vec::from_iter(targets.iter().map(Program::of)),
+        );
+        let mut resolution = resolver.add(programs.clone())?;
+        if !resolution.has_launcher || !targets.iter().all(|target| target.is_held) {
+            resolution.diagnostics.extend(resolution.missing.drain(..).map(|(_, error)| error));
+        }
+        Unresolved::check(spec, resolution.diagnostics)?;
+        if let Some((_, first)) = resolution.missing.first() {
+            let help = Some("it is looked for in the programs that this one starts".into());
+            console::note(&describe(spec, &Diagnostic { help, ..first.clone() }));
+        }
+        Ok(Box::new(Planned { resolver, programs, awaited: resolution.missing }))
+    }
+
+    fn list(&self, target: &Target, query: &Query) -> Result<Vec<Offer>> {
+        listing::list(target, query)
     }
 }
 
-/// The program that loads an executable's libraries, if it has any.
-pub fn loader_of(executable: &CodeFile) -> Option<PathBuf> {
-    image::loader_of(&image::Storage::default().parse(&executable.file)?)
-}
+impl Resolved for Planned {
+    fn explain(&self) -> Vec<Explanation> {
+        self.resolver.planner.explanations.clone()
+    }
 
-struct Native {
-    plan: Plan,
-    decoder: Decoder,
-}
-
-impl Resolved for Native {
     fn attach(self: Box<Self>, targets: &[Target], buffer_bytes: u32) -> Result<Box<dyn Source>> {
+        let Self { resolver, programs, awaited } = *self;
+        let probes = Probes::attach(&resolver.planner.plan, targets, buffer_bytes, !awaited.is_empty())?;
         Ok(Box::new(Attached {
-            probes: Probes::attach(&self.plan, targets, buffer_bytes)?,
-            decoder: self.decoder,
-            has_targets: true,
+            probes,
+            resolver,
+            decoder: Default::default(),
+            programs,
+            awaited,
+            state: Default::default(),
         }))
     }
 }
 
-struct Attached {
-    probes: Probes,
-    decoder: Decoder,
-    has_targets: bool,
-}
-
-impl Source for Attached {
-    fn set_enabled(&mut self, enabled: bool) -> Result<()> {
-        self.probes.set_enabled(enabled)
-    }
-
-    fn wake_descriptor(&self) -> BorrowedFd<'_> {
-        self.probes.wake_descriptor()
-    }
-
-    fn drain(&mut self, lane: &mut Lane) -> Result<()> {
-        let watermark = self
-            .probes
-            .drain(|record| self.decoder.decode(record).into_iter().for_each(|item| lane.push(item)))?;
-        if let Some(watermark) = watermark {
-            lane.advance(watermark.time, watermark.lost);
-            self.has_targets = watermark.has_targets;
-        }
-        Ok(())
-    }
-
-    fn has_targets(&self) -> bool {
-        self.has_targets
-    }
-
-    fn detach(&mut self) {
-        self.probes.detach();
-    }
+fn is_native_program(file: &CodeFile) -> bool {
+    elf::Storage::default().parse(&file.file).is_some()
 }

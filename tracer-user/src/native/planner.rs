@@ -1,54 +1,50 @@
 //! Decides where the probes go, and what each is to do.
 
-use std::collections::BTreeMap;
-use std::fs::File;
+use std::collections::{BTreeMap, BTreeSet};
 
 use pltrace_common::plan::{Code, END, KEPT_VALUES, MAX_STEPS, MAX_VALUES, Op};
-use pltrace_monitor::ast::FunctionPattern;
-use pltrace_monitor::{Diagnostic, EventType};
+use pltrace_monitor::Diagnostic;
 
 use super::capture::{Capture, Captured, Text};
-use super::decode::{Decoder, Layout};
+use super::decode::Layout;
+use super::elf::{Address, Image};
+use super::explanation;
 use super::fetch::{Assembler, Fetch};
-use super::image::{Address, Image};
+use super::places::{Spot, SpotKind};
 use super::returns::{self, Hazard, Returns};
-use super::site::{Call, FRAME, SiteWriter, Task};
+use super::site::SiteWriter;
+use super::tasks::{Call, FRAME, Task, Visit};
+use super::wanted::Wanted;
 use super::x86_64::entry::EntrySite;
 use super::x86_64::flow::Flow;
-use super::{Native, programs};
-use crate::kernel::{Plan, Site};
-use crate::target::Target;
+use super::x86_64::instructions::{self, can_be_probed};
+use crate::kernel::{Plan, Site, SiteKind};
+use crate::target::{CodeFile, Roles};
+use crate::technology::Explanation;
 
-/// One source of an event, at one copy of its function.
+/// One source of an event, at one of its places.
 pub struct Request<'s> {
-    pub event: &'s EventType,
-    pub pattern: &'s FunctionPattern,
-    pub entry: Address,
+    pub wanted: Wanted<'s>,
+    pub roles: Roles,
+    pub spot: Spot,
     pub capture: Capture,
 }
 
 pub struct Planner {
-    plan: Plan,
-    layouts: Vec<Layout>,
-    calls: u32,
+    pub plan: Plan,
+    pub layouts: Vec<Layout>,
+    pub explanations: Vec<Explanation>,
+    /// The roles whose probes fire in every process, and so must ask whose it is.
+    pub everywhere: Roles,
+    /// The last number under which something is kept in the kernel.
+    kept: u32,
 }
 
-impl Default for Planner {
-    fn default() -> Self {
-        Self {
-            plan: Plan { files: Vec::new(), sites: Vec::new(), ops: vec![Op::default()] },
-            layouts: Vec::new(),
-            calls: 0,
-        }
-    }
-}
+/// By address, and whether the probe is a trampoline's.
+type Visits<'r> = BTreeMap<(Address, bool), Visit<'r>>;
 
 impl Request<'_> {
-    fn error(&self, reason: &str) -> Diagnostic {
-        Diagnostic::error(self.pattern.function.span, format!("`{}` {reason}", self.pattern.function.text))
-    }
-
-    fn fetches(&self) -> impl Iterator<Item = &Fetch> {
+    pub fn fetches(&self) -> impl Iterator<Item = &Fetch> {
         let of_parameters = self.capture.parameters.iter().flat_map(|captured| match captured {
             Captured::Word(word, _) => vec![word],
             Captured::Text(text) => vec![&text.address, &text.length],
@@ -63,92 +59,110 @@ impl Request<'_> {
             .iter()
             .filter_map(|captured| if let Captured::EntryText(text) = captured { Some(text) } else { None })
     }
+
+    /// The entry of its function, if it is that or the function's return.
+    fn function(&self) -> Option<Address> {
+        matches!(self.spot.kind, SpotKind::Entry { .. }).then_some(self.spot.address)
+    }
+
+    /// The registers that it needs as they were when some function was entered.
+    fn entry_values(&self) -> Vec<(Address, u8)> {
+        let mut found = Vec::new();
+        let mut note = |part: &Fetch| {
+            if let Fetch::Entered { function, register, .. } = *part {
+                found.push((function, register));
+            }
+            true
+        };
+        self.fetches().for_each(|fetch| fetch.walk(&mut note));
+        found
+    }
 }
 
 impl Planner {
+    pub fn new(everywhere: Roles) -> Self {
+        let plan = Plan { files: Vec::new(), sites: Vec::new(), ops: vec![Op::default()] };
+        Self { plan, layouts: Vec::new(), explanations: Vec::new(), everywhere, kept: 0 }
+    }
+
+    fn next_number(&mut self) -> u32 {
+        self.kept += 1;
+        self.kept
+    }
+
     pub fn add_file(
         &mut self,
         image: &Image,
-        file: File,
-        targets: &[usize],
+        file: &CodeFile,
         requests: &[Request],
         hazard: &dyn Fn() -> Hazard,
     ) -> Vec<Diagnostic> {
-        let mut errors = Vec::new();
-        let mut flows = BTreeMap::new();
-        for request in requests {
-            if flows
-                .entry(request.entry)
-                .or_insert_with(|| Flow::of(image, request.entry))
-                .jump_targets
-                .contains(&request.entry.0)
-            {
-                errors.push(request.error("loops back to its first instruction, so a probe would take each round for a call").help("probe a function that calls it"));
+        let (mut errors, mut entered) = (Vec::new(), BTreeMap::new());
+        requests
+            .iter()
+            .flat_map(Request::entry_values)
+            .for_each(|value| _ = entered.entry(value).or_insert_with(|| self.next_number()));
+        let entries: BTreeSet<_> = requests
+            .iter()
+            .filter_map(Request::function)
+            .chain(entered.keys().map(|&(entry, _)| entry))
+            .collect();
+        let flows: BTreeMap<_, _> =
+            entries.into_iter().map(|entry| (entry, Flow::of(image, entry))).collect();
+        let returning = || {
+            requests
+                .iter()
+                .filter(|request| request.wanted.is_return())
+                .filter_map(|request| Some((request, &flows[&request.function()?])))
+        };
+        // A shared `ret` is told apart by the return address, which a trampoline would change.
+        let shares_exits = returning().any(|(_, flow)| flow.returns.iter().any(|&(_, is_shared)| is_shared));
+        let calls = returning().map(|(request, flow)| self.call(image, request, flow, !shares_exits, hazard));
+        let calls: Vec<_> = calls.filter_map(|call| call.map_err(|error| errors.push(error)).ok()).collect();
+
+        let mut visits = Visits::new();
+        let mut entering: BTreeMap<Address, Vec<Task>> = BTreeMap::new();
+        let tasks = requests
+            .iter()
+            .filter(|request| !request.wanted.is_return())
+            .map(Task::Enter)
+            .chain(calls.iter().map(Task::Keep));
+        for task in tasks {
+            match task.request().spot {
+                Spot { address, kind: SpotKind::Entry { .. }, .. } => {
+                    entering.entry(address).or_default().push(task)
+                }
+                Spot { address, .. } => visit(&mut visits, address).others.push(task),
             }
         }
-        let returning = requests.iter().filter(|request| request.pattern.returning.is_some());
-        // A shared `ret` is told apart by the return address, which a trampoline would change.
-        let shares_exits = returning
-            .clone()
-            .any(|request| flows[&request.entry].returns.iter().any(|&(_, is_shared)| is_shared));
-        let calls: Vec<_> = returning
-            .filter_map(|request| {
-                self.call(image, request, &flows[&request.entry], !shares_exits, hazard)
-                    .map_err(|error| errors.push(error))
-                    .ok()
-            })
-            .collect();
-
-        // By address, and whether the probe is a trampoline's.
-        let mut sites: BTreeMap<(Address, bool), (EntrySite, Vec<Task>)> = BTreeMap::new();
-        for (&entry, flow) in &flows {
-            let entering = requests
-                .iter()
-                .filter(|request| request.entry == entry && request.pattern.returning.is_none())
-                .map(Task::Enter);
-            let tasks: Vec<_> = entering
-                .chain(
-                    calls
-                        .iter()
-                        .map(|(call, _)| call)
-                        .filter(|call| call.request.entry == entry)
-                        .map(Task::Keep),
-                )
-                .collect();
-            let site = EntrySite::choose(image, entry, flow, needed_registers(&tasks));
-            // The trampoline is armed where the return address is on top of the stack.
-            let needs_first = site.stack_growth != 0
-                && tasks.iter().any(|task| matches!(task, Task::Keep(call) if call.uses_trampoline));
-            let site = if needs_first { EntrySite::first(entry) } else { site };
-            for (call, _) in
-                calls.iter().filter(|(call, _)| call.uses_trampoline && call.request.entry == entry)
-            {
-                let after_return =
-                    EntrySite { stack_growth: 8u64.wrapping_neg(), ..EntrySite::first(site.address) };
-                sites
-                    .entry((site.address, true))
-                    .or_insert((after_return, Vec::new()))
-                    .1
-                    .push(Task::Return { call, is_shared: false });
-            }
-            sites.insert((site.address, false), (site, tasks));
+        for request in requests {
+            let remember = |(entry, register)| {
+                entering.entry(entry).or_default().push(Task::Remember {
+                    request,
+                    register,
+                    number: entered[&(entry, register)],
+                })
+            };
+            request.entry_values().into_iter().for_each(remember);
         }
         // After a tail call, the function that has the `ret` returns first.
         for wanted in [false, true] {
-            for (call, exits) in &calls {
-                for &(address, is_shared) in exits.iter().filter(|&&(_, is_shared)| is_shared == wanted) {
-                    sites
-                        .entry((address, false))
-                        .or_insert((EntrySite::first(address), Vec::new()))
-                        .1
-                        .push(Task::Return { call, is_shared });
-                }
+            for call in &calls {
+                let exits = call.exits.iter().filter(|&&(_, is_shared)| is_shared == wanted);
+                exits.for_each(|&(address, is_shared)| {
+                    visit(&mut visits, address).others.push(Task::Return { call, is_shared })
+                });
             }
         }
+        for (entry, tasks) in entering {
+            errors.extend(self.add_entry(image, (entry, &flows[&entry]), tasks, &mut visits).err());
+        }
 
-        self.plan.files.push(file);
-        for ((_, is_return), (site, tasks)) in sites.into_iter().filter(|(_, (_, tasks))| !tasks.is_empty()) {
-            errors.extend(self.add_site(image, site, is_return, targets, &tasks).err());
+        self.plan.files.push(file.file.clone());
+        self.explanations.extend(explanation::of(image, requests, &visits));
+        for ((_, is_return), mut visit) in visits {
+            visit.others.sort_by_key(Task::rank);
+            errors.extend(self.add_site(image, &visit, is_return, &entered).err());
         }
         errors
     }
@@ -161,9 +175,12 @@ impl Planner {
         flow: &Flow,
         may_prefer_trampoline: bool,
         hazard: &dyn Fn() -> Hazard,
-    ) -> Result<(Call<'r>, Vec<(Address, bool)>), Diagnostic> {
-        let returns = returns::choose(image, flow, may_prefer_trampoline, hazard).map_err(|reason| {
-            request.error(&format!("can end in a jump to unknown code, and a return probe could crash the program, since {reason}")).help("use its entry, or the return of a function that calls it")
+    ) -> Result<Call<'r>, Diagnostic> {
+        let is_armed_once = matches!(&request.spot.kind, SpotKind::Entry { loops } if loops.is_empty());
+        let cannot_be_armed = || Hazard::Always("it loops back to its first instruction".into());
+        let returns = returns::choose(image, flow, may_prefer_trampoline, if is_armed_once { hazard } else { &cannot_be_armed }).map_err(|reason| {
+            let reason = format!("can end in a jump to unknown code, and a return probe could crash the program, since {reason}");
+            request.wanted.error(&reason).help("use its entry, or the return of a function that calls it")
         })?;
         let uses_trampoline = returns == Returns::Trampoline;
         let exits = if uses_trampoline { Vec::new() } else { flow.returns.clone() };
@@ -180,86 +197,158 @@ impl Planner {
             });
         }
         if kept.len() > KEPT_VALUES {
-            return Err(
-                request.error(&format!("can keep at most {} arguments for its return", KEPT_VALUES - 1))
-            );
+            return Err(request
+                .wanted
+                .error(&format!("can keep at most {} arguments for its return", KEPT_VALUES - 1)));
         }
-        self.calls += 1;
-        Ok((Call { request, number: self.calls, kept, uses_trampoline }, exits))
+        Ok(Call { request, number: self.next_number(), kept, uses_trampoline, exits })
+    }
+
+    /// Chooses the instruction that stands for a function's entry.
+    fn add_entry<'r>(
+        &mut self,
+        image: &Image,
+        (entry, flow): (Address, &Flow),
+        tasks: Vec<Task<'r>>,
+        visits: &mut Visits<'r>,
+    ) -> Result<(), Diagnostic> {
+        let request = tasks[0].request();
+        let loops: BTreeSet<_> = match tasks.iter().find_map(Task::loops) {
+            Some(loops) => loops.iter().copied().collect(),
+            None => flow.graph.jumps_to(entry.0).map(Address).collect(),
+        };
+        let loop_mark = (!loops.is_empty()).then(|| self.next_number());
+        for (jump, number) in loops.into_iter().zip(std::iter::repeat_n(loop_mark, usize::MAX).flatten()) {
+            let taken = instructions::at(image, jump.0)
+                .filter(can_be_probed)
+                .as_ref()
+                .and_then(instructions::is_taken);
+            let taken = taken.ok_or_else(|| {
+                request
+                    .wanted
+                    .error("loops back to its first instruction in a way that cannot be told from a call")
+            })?;
+            visit(visits, jump).marks.push((number, taken, request));
+        }
+        let diverted = || {
+            tasks.iter().filter_map(|task| {
+                if let Task::Keep(call @ Call { uses_trampoline: true, .. }) = task {
+                    Some(*call)
+                } else {
+                    None
+                }
+            })
+        };
+        let needed = tasks.iter().fold(0, |needed, task| needed | task.registers());
+        let first = instructions::at(image, entry.0).filter(can_be_probed).map(|_| EntrySite::first(entry));
+        // The trampoline is armed where the return address is on top of the stack.
+        let moved = EntrySite::choose(&flow.graph, entry, needed, |address| {
+            visits.contains_key(&(Address(address), false))
+        });
+        let site = moved.filter(|site| site.stack_growth == 0 || diverted().next().is_none()).or(first);
+        let site = site.ok_or_else(|| {
+            request
+                .wanted
+                .error("begins with an instruction that the kernel cannot probe")
+                .help("probe a function that calls it")
+        })?;
+        for call in diverted() {
+            let after_return =
+                EntrySite { stack_growth: 8u64.wrapping_neg(), ..EntrySite::first(site.address) };
+            visits
+                .entry((site.address, true))
+                .or_insert(Visit::new(after_return))
+                .others
+                .push(Task::Return { call, is_shared: false });
+        }
+        let visit = visit(visits, site.address);
+        (visit.site, visit.loop_mark, visit.entering) = (site, loop_mark, tasks);
+        Ok(())
     }
 
     fn add_site(
         &mut self,
         image: &Image,
-        site: EntrySite,
+        visit: &Visit,
         is_return: bool,
-        targets: &[usize],
-        tasks: &[Task],
+        entered: &BTreeMap<(Address, u8), u32>,
     ) -> Result<(), Diagnostic> {
-        let first_op = self.plan.ops.len();
-        let mut offset = 0;
-        for task in tasks {
-            let (Task::Enter(request)
-            | &Task::Keep(Call { request, .. })
-            | &Task::Return { call: Call { request, .. }, .. }) = task;
-            offset =
-                image.file_offset(site.address).ok_or_else(|| request.error("has no code in its file"))?;
-            let recalled = if let Task::Return { call, .. } = task { &call.kept[..] } else { &[] };
-            let mut writer = SiteWriter {
-                assembler: Assembler { ops: &mut self.plan.ops, site, recalled },
-                layouts: &mut self.layouts,
-            };
-            let written = writer.task(task).ok().filter(|()| {
-                self.plan.ops.len() - first_op < MAX_STEPS as usize && self.layouts.len() <= u16::MAX.into()
-            });
-            written.ok_or_else(|| {
-                let help = format!(
-                    "an event takes at most {MAX_VALUES} values besides strings; simplify `where` and `when`"
-                );
-                request.error("has too much to compute in the kernel").help(help)
-            })?;
+        let Some(request) = visit.requests().next() else { return Ok(()) };
+        let (first_op, roles) =
+            (self.plan.ops.len(), visit.requests().fold(0, |roles, request| roles | request.roles));
+        let offset = image
+            .file_offset(visit.site.address)
+            .ok_or_else(|| request.wanted.error("has no code in its file"))?;
+        let semaphore = visit.requests().find_map(|request| {
+            if let SpotKind::Usdt { semaphore } = request.spot.kind { semaphore } else { None }
+        });
+        let semaphore = semaphore
+            .map(|address| {
+                image
+                    .file_offset(address)
+                    .ok_or_else(|| request.wanted.error("has a semaphore that is not in its file"))
+            })
+            .transpose()?;
+        let runs_muted = visit.loop_mark.is_some() || !visit.marks.is_empty();
+        let assembler = Assembler { ops: &mut self.plan.ops, site: visit.site, recalled: &[], entered };
+        let unguarded_roles = (!runs_muted && roles & self.everywhere == 0).then_some(roles);
+        let written = SiteWriter { assembler, layouts: &mut self.layouts, unguarded_roles }.visit(visit);
+        if written.is_err()
+            || self.plan.ops.len() - first_op >= MAX_STEPS as usize
+            || self.layouts.len() > u16::MAX.into()
+        {
+            let help = format!(
+                "an event takes at most {MAX_VALUES} values besides strings; simplify `where` and `when`"
+            );
+            return Err(request.wanted.error("has too much to compute in the kernel").help(help));
         }
-        if let Some(last @ Op { code: Code::Emit | Code::EmitFew, .. }) = self.plan.ops.last_mut() {
-            last.target = END;
-        }
-        self.plan.ops.push(Op::default());
-        self.plan.sites.push(Site {
-            targets: targets.into(),
+        let kind = match is_return {
+            true => SiteKind::Return,
+            false if visit.marks.is_empty() => SiteKind::Plain,
+            false => SiteKind::Last,
+        };
+        self.finish_site(Site {
+            roles,
             file: self.plan.files.len() - 1,
             offset,
-            is_return,
+            semaphore,
+            kind,
+            runs_muted,
             first_op: first_op as u32,
         });
         Ok(())
     }
 
-    pub fn finish(self, functions: Vec<String>, targets: &[Target]) -> Native {
-        Native {
-            plan: self.plan,
-            decoder: Decoder::new(self.layouts, programs::Programs::new(functions, targets)),
+    /// Has the function at `entry` send the path that is its first argument.
+    pub fn add_loader(&mut self, image: &Image, file: &CodeFile, entry: Address, roles: Roles) {
+        let (Some(offset), first_op) = (image.file_offset(entry), self.plan.ops.len() as u32) else { return };
+        self.plan.files.push(file.file.clone());
+        self.plan.ops.push(Op {
+            code: Code::SendPath,
+            left: super::x86_64::abi::ARGUMENT_REGISTERS[0],
+            operand: roles,
+            ..Op::default()
+        });
+        self.finish_site(Site {
+            roles,
+            file: self.plan.files.len() - 1,
+            offset,
+            semaphore: None,
+            kind: SiteKind::Plain,
+            runs_muted: true,
+            first_op,
+        });
+    }
+
+    fn finish_site(&mut self, site: Site) {
+        if let Some(last @ Op { code: Code::Emit | Code::EmitFew, .. }) = self.plan.ops.last_mut() {
+            last.target = END;
         }
+        self.plan.ops.push(Op::default());
+        self.plan.sites.push(site);
     }
 }
 
-/// A bit for each register that the tasks read.
-fn needed_registers(tasks: &[Task]) -> u32 {
-    let mut needed = 0;
-    let mut note = |fetch: &Fetch| {
-        fetch.walk(&mut |part| {
-            needed |= if let Fetch::Register(register) = part { 1 << register } else { 0 };
-            true
-        });
-    };
-    for task in tasks {
-        match task {
-            Task::Enter(request) => request.fetches().for_each(&mut note),
-            Task::Keep(call) => call
-                .kept
-                .iter()
-                .chain(call.request.entry_texts().map(|text| &text.address))
-                .for_each(&mut note),
-            Task::Return { .. } => {}
-        }
-    }
-    needed
+fn visit<'v, 'r>(visits: &'v mut Visits<'r>, address: Address) -> &'v mut Visit<'r> {
+    visits.entry((address, false)).or_insert_with(|| Visit::new(EntrySite::first(address)))
 }

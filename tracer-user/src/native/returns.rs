@@ -4,9 +4,9 @@
 //! that unwinds through the call or switches stacks in it. Probes on the `ret` instructions change nothing,
 //! but cost more, and miss a tail call to an unknown function.
 
-use super::image::Image;
+use super::elf::Image;
 use super::x86_64::flow::Flow;
-use crate::target::Target;
+use crate::kernel::Abilities;
 
 #[derive(PartialEq)]
 pub enum Returns {
@@ -43,17 +43,19 @@ pub enum Hazard {
     Always(String),
 }
 
-pub fn hazard<'i, 'a: 'i, 't>(
-    images: impl Iterator<Item = &'i Image<'a>>,
-    mut targets: impl Iterator<Item = &'t Target>,
-) -> Hazard {
-    // The trampoline makes a system call of its own.
-    if let Some(target) = targets.find(|target| target.has_seccomp_filter()) {
-        return Hazard::Always(format!("process {} has a seccomp filter", target.pid));
+/// `images` are all the files of the programs that use the function. With `is_shared`, other programs do too.
+pub fn hazard(images: &[&Image], is_shared: bool, abilities: Abilities) -> Hazard {
+    if is_shared {
+        return Hazard::Always("the probe would be in every program that uses the library".into());
+    }
+    if abilities.filters_return_probes() {
+        return Hazard::Always("this kernel lets a seccomp filter kill a program for it".into());
     }
     let mut hazard = Hazard::None;
     // The C library defines all of these, and uses none unless it is asked to.
-    for image in images.filter(|image| !image.name.starts_with("libc.so") && !image.name.starts_with("ld-")) {
+    for image in
+        images.iter().filter(|image| !image.name.starts_with("libc.so") && !image.name.starts_with("ld-"))
+    {
         if image.has_section(".gopclntab") {
             return Hazard::Always(format!("{} is a Go program, whose stacks move", image.name));
         } else if image.mentions(&["__cxa_throw", "_Unwind_RaiseException", "pthread_cancel", "backtrace"]) {

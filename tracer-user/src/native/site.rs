@@ -2,40 +2,57 @@
 
 use pltrace_common::plan::{Code, FIRST_SCRATCH, FIRST_VALUE, IF_FAULTED, IF_NONZERO, IF_ZERO, MAX_VALUES};
 use pltrace_common::record::FEW_VALUES;
-use pltrace_common::x86_64::RSP;
 
 use super::capture::{Captured, Text};
 use super::decode::{Layout, Part};
 use super::fetch::{Assembler, Fetch, TooComplex};
 use super::planner::Request;
-
-/// The stack pointer at the entry, which identifies a call.
-pub const FRAME: Fetch = Fetch::Register(RSP);
-
-/// A return event, which pairs a probe at the entry with one at each way out.
-pub struct Call<'r> {
-    pub request: &'r Request<'r>,
-    pub number: u32,
-    /// The return address, then the values that the event needs from the entry.
-    pub kept: Vec<Fetch>,
-    pub uses_trampoline: bool,
-}
-
-pub enum Task<'r> {
-    Enter(&'r Request<'r>),
-    Keep(&'r Call<'r>),
-    Return { call: &'r Call<'r>, is_shared: bool },
-}
+use super::tasks::{Call, FRAME, Task, Visit};
+use crate::target::Roles;
 
 pub struct SiteWriter<'a> {
     pub assembler: Assembler<'a>,
     pub layouts: &'a mut Vec<Layout>,
+    /// If the site fires only while it is enabled, and only in processes with one of these roles.
+    pub unguarded_roles: Option<Roles>,
 }
 
-impl SiteWriter<'_> {
-    pub fn task(&mut self, task: &Task) -> Result<(), TooComplex> {
+impl<'a> SiteWriter<'a> {
+    pub fn visit(&mut self, visit: &'a Visit) -> Result<(), TooComplex> {
+        for (number, is_taken, _) in &visit.marks {
+            self.assembler.compute(is_taken, FIRST_SCRATCH)?;
+            let skip = self.assembler.jump(FIRST_SCRATCH, IF_ZERO);
+            self.with_frame(Code::Keep, 0, *number)?;
+            self.assembler.land(skip);
+        }
+        let if_looped = visit.loop_mark.map(|number| self.with_frame(Code::Forget, 0, number)).transpose()?;
+        visit.entering.iter().try_for_each(|task| self.guarded(task))?;
+        if_looped.into_iter().for_each(|jump| self.assembler.land(jump));
+        visit.others.iter().try_for_each(|task| self.guarded(task))
+    }
+
+    fn guarded(&mut self, task: &'a Task) -> Result<(), TooComplex> {
+        let roles = task.request().roles;
+        let guard =
+            (self.unguarded_roles != Some(roles)).then(|| self.assembler.push(Code::Require, 0, 0, 0, roles));
+        self.task(task)?;
+        guard.into_iter().for_each(|guard| self.assembler.land(guard));
+        Ok(())
+    }
+
+    /// An operation on what is kept under `number` for one call.
+    fn with_frame(&mut self, code: Code, right: usize, number: u32) -> Result<usize, TooComplex> {
+        let frame = self.assembler.operand(&FRAME, FIRST_SCRATCH, FIRST_SCRATCH + 1)?;
+        Ok(self.assembler.push(code, 0, frame, right, number.into()))
+    }
+
+    fn task(&mut self, task: &'a Task) -> Result<(), TooComplex> {
         match *task {
             Task::Enter(request) => self.event(request, None),
+            Task::Remember { register, number, .. } => {
+                self.assembler.compute(&Fetch::Register(register), FIRST_VALUE)?;
+                self.with_frame(Code::Keep, 0, number).map(drop)
+            }
             Task::Keep(call) => {
                 let texts: Vec<_> = call.request.entry_texts().collect();
                 if !texts.is_empty() {
@@ -44,39 +61,36 @@ impl SiteWriter<'_> {
                 (FIRST_VALUE..)
                     .zip(&call.kept)
                     .try_for_each(|(slot, value)| self.assembler.compute(value, slot))?;
-                let frame = self.assembler.operand(&FRAME, FIRST_SCRATCH, FIRST_SCRATCH + 1)?;
-                self.assembler.push(Code::Keep, 0, frame, call.uses_trampoline.into(), call.number.into());
-                Ok(())
+                self.with_frame(Code::Keep, call.uses_trampoline.into(), call.number).map(drop)
             }
-            Task::Return { call, is_shared } => {
-                let frame = self.assembler.operand(&FRAME, FIRST_SCRATCH, FIRST_SCRATCH + 1)?;
-                let mut skip = self.assembler.push(Code::Recall, 0, frame, 0, call.number.into());
-                if is_shared {
-                    // If a `longjmp` abandoned the call, another that ends here can have the same frame.
-                    let is_other =
-                        Fetch::OnEntry(Box::new(call.kept[0].clone())).with(Code::Xor, FRAME.load(8));
-                    self.assembler.compute(&is_other, FIRST_SCRATCH)?;
-                    let if_other = self.assembler.jump(FIRST_SCRATCH, IF_NONZERO);
-                    self.event(call.request, Some(call.number))?;
-                    self.assembler.land(if_other);
-                } else {
-                    self.event(call.request, Some(call.number))?;
-                    let if_unmatched = std::mem::replace(
-                        &mut skip,
-                        self.assembler.jump(0, IF_ZERO | IF_NONZERO | IF_FAULTED),
-                    );
-                    self.assembler.land(if_unmatched);
-                    self.emit(
-                        Layout::UnmatchedReturn { name: call.request.event.name.to_string() },
-                        &[],
-                        &[],
-                        None,
-                    )?;
-                }
-                self.assembler.land(skip);
-                Ok(())
-            }
+            Task::Return { call, is_shared } => self.exit(call, is_shared),
         }
+    }
+
+    fn exit(&mut self, call: &'a Call, is_shared: bool) -> Result<(), TooComplex> {
+        self.assembler.recalled = &call.kept;
+        let mut skip = self.with_frame(Code::Recall, 0, call.number)?;
+        if is_shared {
+            // If a `longjmp` abandoned the call, another that ends here can have the same frame.
+            let is_other = Fetch::OnEntry(Box::new(call.kept[0].clone())).with(Code::Xor, FRAME.load(8));
+            self.assembler.compute(&is_other, FIRST_SCRATCH)?;
+            let if_other = self.assembler.jump(FIRST_SCRATCH, IF_NONZERO);
+            self.event(call.request, Some(call.number))?;
+            self.assembler.land(if_other);
+        } else {
+            self.event(call.request, Some(call.number))?;
+            let if_unmatched =
+                std::mem::replace(&mut skip, self.assembler.jump(0, IF_ZERO | IF_NONZERO | IF_FAULTED));
+            self.assembler.land(if_unmatched);
+            self.emit(
+                Layout::UnmatchedReturn { name: call.request.wanted.event.name.to_string() },
+                &[],
+                &[],
+                None,
+            )?;
+        }
+        self.assembler.land(skip);
+        Ok(())
     }
 
     fn event(&mut self, request: &Request, call: Option<u32>) -> Result<(), TooComplex> {
@@ -99,8 +113,8 @@ impl SiteWriter<'_> {
         let call = call.filter(|_| entry_texts > 0).map(|call| (call, position_in(&mut words, &FRAME)));
         let filter = request.capture.filter.as_ref();
         let layout = Layout::Event {
-            id: request.event.id,
-            name: request.event.name.to_string(),
+            id: request.wanted.event.id,
+            name: request.wanted.event.name.to_string(),
             parts,
             call,
             filter: filter.map(|_| words.len()),

@@ -61,8 +61,7 @@ impl Reporter {
         if self.format == OutputFormat::Json {
             return self.write(|out, _| json::ready(out));
         }
-        let names: Vec<_> =
-            targets.iter().map(|target| format!("{} ({})", target.files[0].name(), target.pid)).collect();
+        let names: Vec<_> = targets.iter().map(Target::to_string).collect();
         let events = self.spec.events().filter(|event| !event.sources.is_empty()).count();
         console::note(&format!("watching {} in {}", plural(events, "event"), names.join(", ")));
     }

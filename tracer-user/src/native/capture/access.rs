@@ -23,6 +23,11 @@ impl<'a> Scope<'a, '_, '_> {
         let raw = match location {
             Location::Value(word) => word.clone(),
             Location::Memory(address) => address.clone().load(bytes),
+            Location::Pieces(pieces)
+                if pieces.first().is_some_and(|(bits, _)| bits.end >= 8 * u64::from(bytes)) =>
+            {
+                return self.word(&pieces[0].1, (bytes, is_signed), span);
+            }
             Location::Pieces(_) => return Err(self.unavailable("lies in several registers", span)),
             Location::Unavailable(reason) => return Err(self.unavailable(reason, span)),
         };
@@ -60,6 +65,17 @@ impl<'a> Scope<'a, '_, '_> {
         let room = match operand {
             Operand::Text(text) => return Ok(Some(text.clone())),
             Operand::C(_, CType::Array { length, .. }) => *length,
+            Operand::C(location, CType::Record(record)) if record.is_string_slice() => {
+                let fields = record.fields().unwrap_or_default();
+                let [address, length] = ["data_ptr", "length"].map(|name| {
+                    let field = fields.iter().find(|field| field.name == name);
+                    let place = field.map_or_else(Location::optimised_out, |field| {
+                        part(location.clone(), field.bit_offset, None, &field.field_type)
+                    });
+                    self.word(&place, (8, false), span)
+                });
+                return Ok(Some(Text { address: address?, length: length? }));
+            }
             _ => None,
         };
         let characters =
@@ -158,11 +174,22 @@ fn part(whole: Location, start: u64, bit_size: Option<u64>, field_type: &CType) 
         Location::Value(word) if bits > 0 && start + bits <= 64 => {
             Location::Value(word.extract(start as u8, bits as u8, is_signed))
         }
-        Location::Pieces(pieces) if start == 0 && bits > 64 => Location::Pieces(pieces),
-        Location::Pieces(pieces) => pieces
-            .into_iter()
-            .nth((start / 64) as usize)
-            .map_or(split, |piece| part(piece, start % 64, bit_size, field_type)),
+        Location::Pieces(pieces) => {
+            let wanted = start..start + bits;
+            let mut overlapping = pieces
+                .into_iter()
+                .filter(|(piece, _)| piece.start < wanted.end && piece.end > start)
+                .peekable();
+            match overlapping.next_if(|(piece, _)| piece.start <= start && piece.end >= wanted.end) {
+                Some((piece, place)) => part(place, start - piece.start, bit_size, field_type),
+                None if overlapping.peek().is_none_or(|(piece, _)| piece.start < start) => split,
+                None => Location::Pieces(
+                    overlapping
+                        .map(|(piece, place)| (piece.start - start..piece.end - start, place))
+                        .collect(),
+                ),
+            }
+        }
         Location::Unavailable(_) => whole,
         _ => split,
     }

@@ -11,8 +11,8 @@ use pltrace_monitor::{Diagnostic, Span, Value};
 pub use self::parameters::{Capture, Captured, Reading};
 use super::ctype::CType;
 use super::dwarf::{DebugInfo, Definition, Global};
+use super::elf::{Address, Image};
 use super::fetch::Fetch;
-use super::image::Image;
 use super::location::Location;
 
 /// What an expression stands for.
@@ -44,6 +44,9 @@ impl Text {
     }
 }
 
+/// The type of a global that only a symbol tells of.
+const UNTYPED: &str = "a variable without debug information, which needs a cast";
+
 type Typed<T> = Result<T, Diagnostic>;
 
 #[derive(Clone)]
@@ -52,7 +55,7 @@ pub struct Scope<'a, 's, 'i> {
     pub debug_info: Option<&'a DebugInfo<'a>>,
     pub function: Option<Definition<'a>>,
     pub sources: &'s pltrace_monitor::Sources,
-    pub names: Vec<(&'s str, Operand<'a>)>,
+    pub names: Vec<(String, Operand<'a>)>,
 }
 
 impl<'a> Scope<'a, '_, '_> {
@@ -84,14 +87,14 @@ impl<'a> Scope<'a, '_, '_> {
         }
         match self.debug_info.and_then(|info| info.global(name, self.function.map(|function| function.0))) {
             Some(Global::Constant(constant)) => Ok(Operand::Number(constant)),
-            Some(Global::Variable { address, value_type }) => {
-                let indirect = self.image.indirect_address(name).map(|entry| Fetch::Linked(entry).load(8));
-                Ok(Operand::C(Location::Memory(indirect.unwrap_or(Fetch::Linked(address))), value_type))
-            }
+            Some(Global::Variable { address, value_type }) => Ok(self.variable(address, value_type)),
             Some(Global::Ambiguous) => Err(Diagnostic::error(
                 span,
                 format!("several files of {} have a `{name}` of their own", self.image.name),
             )),
+            None if let Some(address) = self.image.variable(name) => {
+                Ok(self.variable(address, CType::Opaque(UNTYPED.into())))
+            }
             None => Err(Diagnostic::error(
                 span,
                 format!(
@@ -99,9 +102,14 @@ impl<'a> Scope<'a, '_, '_> {
                     self.image.name
                 ),
             )
-            .help("locals and thread-locals cannot be read, and macros leave no trace")
-            .suggest(name, self.names.iter().map(|(name, _)| *name).chain(["$pid", "$tid"]))),
+            .help("only an `at` pattern sees locals; thread-locals cannot be read, and macros leave no trace")
+            .suggest(name, self.names.iter().map(|(name, _)| &**name).chain(["$pid", "$tid"]))),
         }
+    }
+
+    fn variable(&self, address: Address, value_type: CType<'a>) -> Operand<'a> {
+        let indirect = self.image.indirect_address(address).map(|entry| Fetch::Linked(entry).load(8));
+        Operand::C(Location::Memory(indirect.unwrap_or(Fetch::Linked(address))), value_type)
     }
 
     fn call(&self, name: &Name, arguments: &[Expression], span: Span) -> Typed<Operand<'a>> {
@@ -119,6 +127,11 @@ impl<'a> Scope<'a, '_, '_> {
 
     fn cast(&self, target: &Name, value: &Expression) -> Typed<Operand<'a>> {
         let target_type = CType::parse(&target.text, self.debug_info);
+        if let Operand::C(location, CType::Opaque(name)) = self.operand(value)?
+            && name == UNTYPED
+        {
+            return Ok(Operand::C(location, target_type));
+        }
         let word = self
             .pointer(value)
             .map(|(address, _)| address)
@@ -135,6 +148,7 @@ impl<'a> Scope<'a, '_, '_> {
 
     fn wrong_type(&self, expression: &Expression, operand: &Operand, wanted: &str) -> Diagnostic {
         let found = match operand {
+            Operand::C(_, CType::Opaque(name)) if name == UNTYPED => name.clone(),
             Operand::C(_, found) => format!("`{found}`"),
             Operand::Number(_) => "a number".into(),
             Operand::Literal(value) => format!("a {} literal", value.type_name()),

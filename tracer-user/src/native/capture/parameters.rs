@@ -1,6 +1,6 @@
 //! Gives each of an event's parameters its value, in the type that the spec wants.
 
-use pltrace_monitor::ast::{Expression, ExpressionKind, Pattern, Source};
+use pltrace_monitor::ast::{Expression, ExpressionKind, Source};
 use pltrace_monitor::{Diagnostic, EventType, Parameter, Span, Value, ValueType};
 
 use super::{Operand, Scope, Text, Typed};
@@ -39,6 +39,10 @@ impl Text {
     /// The function may have changed or freed it since; `string(argument)` reads it as it is now.
     pub(super) fn on_entry(&self, operand: &Operand) -> Option<Self> {
         match (operand, &self.address) {
+            (Operand::C(_, CType::Record(_)), Fetch::OnEntry(address)) => {
+                let Fetch::OnEntry(length) = &self.length else { return None };
+                Some(Self { address: (**address).clone(), length: (**length).clone() })
+            }
             (Operand::C(..), Fetch::OnEntry(address)) => Some(Self::terminated((**address).clone(), None)),
             _ => None,
         }
@@ -71,7 +75,7 @@ impl<'a, 's> Scope<'a, 's, '_> {
             match captured {
                 Ok((captured, operand)) => {
                     parameters.push(captured);
-                    of_event.names.push((&parameter.name, operand));
+                    of_event.names.push((parameter.name.to_string(), operand));
                 }
                 Err(error) => errors.push(error),
             }
@@ -111,8 +115,8 @@ impl<'a, 's> Scope<'a, 's, '_> {
                 return wanted.admit(0.5.into()).map(|_| Captured::Word(word, reading)).ok_or_else(mismatch);
             }
             // A struct in memory is known by its address.
-            Operand::C(Location::Memory(address), CType::Record(_))
-                if matches!(wanted, ValueType::Any | ValueType::Object) =>
+            Operand::C(Location::Memory(address), CType::Record(record))
+                if !record.is_string_slice() && matches!(wanted, ValueType::Any | ValueType::Object) =>
             {
                 return Ok(Captured::Word(address.clone(), Reading::Object));
             }
@@ -166,8 +170,6 @@ impl<'a, 's> Scope<'a, 's, '_> {
 
 /// Where the pattern names a parameter.
 fn name_span(source: &Source, parameter: &Parameter) -> Span {
-    let Pattern::Function(function) = &source.pattern else { return source.span };
-    let mut names =
-        function.arguments.iter().chain(&function.returning).filter_map(|argument| argument.name.as_ref());
+    let mut names = source.pattern.arguments().filter_map(|argument| argument.name.as_ref());
     names.find(|name| name.text == parameter.name).map_or(source.span, |name| name.span)
 }

@@ -1,121 +1,74 @@
-//! Finds every copy of the wanted functions, in one pass over the entries.
+//! Functions, their copies inside other functions, and their variables.
 
-use std::collections::{HashMap, HashSet};
-use std::ops::RangeInclusive;
-
-use anyhow::Result;
 use gimli::AttributeValue;
 
 use super::{DebugInfo, Entry};
 use crate::native::ctype::CType;
-use crate::native::image::Address;
-use crate::native::location::Location;
+use crate::native::elf::Address;
 
-#[derive(Default)]
-pub struct FunctionIndex<'a> {
-    /// The copies that have code of their own, by the address where they are entered.
-    at: HashMap<Address, Definition<'a>>,
-    /// By name, the functions that the source defines.
-    defined: HashMap<&'a str, Vec<Entry<'a>>>,
-    /// By name, the copies inside other functions.
-    inlined: HashMap<&'a str, usize>,
-}
-
-/// One compiled copy of a function.
-#[derive(Clone, Copy)]
+/// One compiled copy of a function: on its own, or inlined.
+#[derive(Clone, Copy, PartialEq)]
 pub struct Definition<'a>(pub Entry<'a>);
 
-impl<'a> FunctionIndex<'a> {
-    /// Indexes the functions that have one of these names, or start at one of these addresses.
-    pub fn new(info: &'a DebugInfo<'a>, names: &HashSet<&str>, addresses: &HashSet<Address>) -> Result<Self> {
-        let mut index = Self::default();
-        let mut inlined_copies: HashMap<usize, usize> = HashMap::new();
-        let mut attributes = Vec::new();
-        for unit in &info.units {
-            let mut entries = unit.entries_raw(None)?;
-            while !entries.is_empty() {
-                let entry = Entry { info, unit, offset: entries.next_offset() };
-                let Some(abbreviation) = entries.read_abbreviation()? else { continue };
-                if !matches!(abbreviation.tag(), gimli::DW_TAG_subprogram | gimli::DW_TAG_inlined_subroutine)
-                {
-                    entries.skip_attributes(abbreviation.attributes())?;
-                    continue;
-                }
-                entries.read_attributes(abbreviation.attributes(), &mut attributes)?;
-                let attribute = |name| {
-                    attributes.iter().find(|attribute| attribute.name() == name).map(gimli::Attribute::value)
-                };
-                let has_code = attribute(gimli::DW_AT_low_pc).or(attribute(gimli::DW_AT_ranges)).is_some();
-                if abbreviation.tag() == gimli::DW_TAG_inlined_subroutine {
-                    let origin =
-                        attribute(gimli::DW_AT_abstract_origin).and_then(|origin| entry.follow(origin));
-                    origin
-                        .filter(|_| has_code)
-                        .into_iter()
-                        .for_each(|origin| *inlined_copies.entry(origin.id()).or_default() += 1);
-                } else if attribute(gimli::DW_AT_declaration).is_none() {
-                    index.add(entry, attribute(gimli::DW_AT_name), has_code, names, addresses)?;
-                }
-            }
-        }
-        for (origin, copies) in inlined_copies {
-            if let Some(name) = info.entry_at(origin).and_then(Entry::name) {
-                *index.inlined.entry(name).or_default() += copies;
-            }
-        }
-        Ok(index)
+pub struct Parameter<'a> {
+    pub name: Option<&'a str>,
+    pub value_type: CType<'a>,
+    /// C++ passes it without the source saying so, as it does `this`.
+    pub is_implicit: bool,
+    /// The entry that says where it is in this copy, unless the copy has dropped it.
+    pub copy: Option<Entry<'a>>,
+}
+
+impl<'a> DebugInfo<'a> {
+    /// The function that has a piece of code starting here. An assembler's says nothing of its arguments.
+    pub fn function_at(&'a self, Address(address): Address) -> Option<Definition<'a>> {
+        let mut entries = self.index.starting_at(address).filter_map(|id| self.entry(id));
+        entries.find(|entry| !entry.is_assembly()).map(Definition)
     }
 
-    fn add(
-        &mut self,
-        entry: Entry<'a>,
-        name: Option<AttributeValue<super::Reader<'a>>>,
-        has_code: bool,
-        names: &HashSet<&str>,
-        addresses: &HashSet<Address>,
-    ) -> Result<()> {
-        let name = name.and_then(|name| entry.unit().attr_string(name).ok()?.to_string().ok());
-        if let Some(name) = name.filter(|name| names.contains(name)) {
-            self.defined.entry(name).or_default().push(entry);
-        }
-        // An assembler describes its functions too, but not their arguments.
-        if has_code && !entry.is_assembly() {
-            let mut ranges = entry.unit().die_ranges(&entry.unit.entry(entry.offset)?)?;
-            while let Some(range) = ranges.next()? {
-                self.at.extend(
-                    addresses.get(&Address(range.begin)).map(|&address| (address, Definition(entry))),
-                );
-            }
-        }
-        Ok(())
+    /// The inlined copies of the functions that have this name inside their class or namespace, by origin.
+    pub fn inlined_copies(&'a self, name: &str) -> Vec<Vec<Definition<'a>>> {
+        let copies_of = |origin| {
+            self.index.inlined_from(origin).filter_map(|id| self.entry(id)).map(Definition).collect()
+        };
+        self.index
+            .family(name)
+            .into_iter()
+            .map(copies_of)
+            .filter(|copies: &Vec<_>| !copies.is_empty())
+            .collect()
     }
 
-    pub fn at(&self, address: Address) -> Option<Definition<'a>> {
-        self.at.get(&address).copied()
-    }
-
-    pub fn inlined_copies(&self, name: &str) -> usize {
-        self.inlined.get(name).copied().unwrap_or_default()
+    /// Each function that has inlined copies, once for each unit.
+    pub fn inlined_functions(&'a self) -> impl Iterator<Item = Definition<'a>> {
+        self.index.inlined_origins().filter_map(|id| self.entry(id)).map(Definition)
     }
 
     /// Whether the source has a function of this name, rather than only another name for one.
-    pub fn has_body(&self, name: &str) -> bool {
-        self.defined.get(name).is_some_and(|entries| entries.iter().any(|entry| !entry.is_assembly()))
+    pub fn has_body(&'a self, name: &str) -> bool {
+        let mut entries = self.index.named(name).filter_map(|id| self.entry(id));
+        entries.any(|entry| {
+            entry.tag() == gimli::DW_TAG_subprogram
+                && !entry.is_declaration()
+                && !entry.is_assembly()
+                && entry.name() == Some(name)
+        })
     }
 }
 
 impl Entry<'_> {
     fn is_assembly(self) -> bool {
-        let root = Self { offset: self.unit.root_offset(), ..self };
-        root.own(gimli::DW_AT_language) == Some(AttributeValue::Language(gimli::DW_LANG_Mips_Assembler))
+        self.language() == Some(gimli::DW_LANG_Mips_Assembler)
+    }
+
+    /// The line and the column of its name in the source.
+    pub fn position(self) -> (Option<u64>, Option<u64>) {
+        let number = |name| self.inherited(name)?.1.udata_value();
+        (number(gimli::DW_AT_decl_line), number(gimli::DW_AT_decl_column))
     }
 }
 
 impl<'a> Definition<'a> {
-    pub fn name(self) -> Option<&'a str> {
-        self.0.name()
-    }
-
     pub fn result_type(self) -> CType<'a> {
         self.0.value_type()
     }
@@ -125,20 +78,63 @@ impl<'a> Definition<'a> {
         self.0.inherited(gimli::DW_AT_external).is_some()
     }
 
-    /// Whether LLVM optimised it. LLVM drops unused arguments and results without renaming the function.
+    /// Rust has no fixed calling convention, except for a function that C can call by its plain name.
+    pub fn follows_rust_convention(self) -> bool {
+        self.0.language() == Some(gimli::DW_LANG_Rust) && self.symbol().is_some()
+    }
+
+    pub fn is_from_llvm(self) -> bool {
+        self.0.root().text(gimli::DW_AT_producer).is_some_and(|producer| producer.contains("clang"))
+    }
+
+    /// Whether clang optimised it. LLVM drops unused arguments and results without renaming the function.
     pub fn is_optimised_by_llvm(self) -> bool {
-        let root = Entry { offset: self.0.unit.root_offset(), ..self.0 };
-        let producer =
-            root.own(gimli::DW_AT_producer).and_then(|producer| root.unit().attr_string(producer).ok());
-        let describes_calls = [gimli::DW_AT_call_all_calls, gimli::DW_AT_GNU_all_call_sites]
-            .into_iter()
-            .any(|name| self.0.own(name).is_some());
-        describes_calls && producer.is_some_and(|producer| producer.to_string_lossy().contains("clang"))
+        let names = [gimli::DW_AT_call_all_calls, gimli::DW_AT_GNU_all_call_sites];
+        names.into_iter().any(|name| self.0.own(name).is_some()) && self.is_from_llvm()
+    }
+
+    /// Whether the compiler may have moved or dropped its code. Unoptimised code keeps all variables on the stack.
+    pub fn is_optimised(self) -> bool {
+        let host = self.callers().first().copied().unwrap_or(self);
+        let is_rust = self.0.language() == Some(gimli::DW_LANG_Rust);
+        host.is_optimised_by_llvm()
+            || is_rust
+                && host
+                    .parameters()
+                    .iter()
+                    .any(|parameter| !parameter.copy.is_some_and(Entry::has_one_location))
+    }
+
+    /// Whether it only checks its arguments and calls the real function, as those of `_FORTIFY_SOURCE` do.
+    pub fn is_wrapper(self) -> bool {
+        self.is_external() && self.0.is_plain_c() && self.0.inherited(gimli::DW_AT_artificial).is_some()
+    }
+
+    /// Its mangled name.
+    pub fn symbol(self) -> Option<&'a str> {
+        self.0.text(gimli::DW_AT_linkage_name)
+    }
+
+    /// Whether the compiler says that a jump of it is a call.
+    pub fn has_tail_call_at(self, jump: std::ops::Range<u64>) -> bool {
+        let address = |entry: Entry<'a>, name| entry.unit().attr_address(entry.own(name)?).ok()?;
+        self.0.children().into_iter().any(|child| match child.tag() {
+            gimli::DW_TAG_call_site => {
+                address(child, gimli::DW_AT_call_pc) == Some(jump.start)
+                    || address(child, gimli::DW_AT_call_return_pc) == Some(jump.end)
+            }
+            gimli::DW_TAG_GNU_call_site => address(child, gimli::DW_AT_low_pc) == Some(jump.end),
+            gimli::DW_TAG_lexical_block | gimli::DW_TAG_inlined_subroutine => {
+                Self(child).has_tail_call_at(jump.clone())
+            }
+            _ => false,
+        })
     }
 
     /// Whether the compiler says that it changed how the function is called or what it returns.
     pub fn has_own_convention(self) -> bool {
-        self.0.inherited(gimli::DW_AT_calling_convention).is_some_and(|(_, convention)| {
+        let convention = self.0.inherited(gimli::DW_AT_calling_convention);
+        convention.is_some_and(|(_, convention)| {
             convention != AttributeValue::CallingConvention(gimli::DW_CC_normal)
         })
     }
@@ -148,20 +144,104 @@ impl<'a> Definition<'a> {
         self.0.origins().take_while(|entry| !entry.is_declaration()).last().unwrap_or(self.0)
     }
 
-    /// In the source's order, each with what the debug information says of its place on entry.
-    pub fn parameters(self, entry: &RangeInclusive<u64>) -> Vec<(CType<'a>, Option<Location>)> {
-        let copies: Vec<_> = self.0.children_tagged(gimli::DW_TAG_formal_parameter).collect();
-        let describe = |parameter: Entry<'a>| {
-            let copy = copies.iter().find(|copy| copy.origins().any(|origin| origin.id() == parameter.id()));
-            (
-                parameter.value_type(),
-                copy.map_or(Some(Location::optimised_out()), |copy| copy.location_on_entry(entry)),
-            )
+    pub fn has_same_source(self, other: Self) -> bool {
+        self.source() == other.source()
+    }
+
+    /// In the source's order.
+    pub fn parameters(self) -> Vec<Parameter<'a>> {
+        let listed = |function: Entry<'a>| {
+            let unpacked = |child: Entry<'a>| {
+                if child.tag() == gimli::DW_TAG_GNU_formal_parameter_pack {
+                    child.children()
+                } else {
+                    vec![child]
+                }
+            };
+            function
+                .children()
+                .into_iter()
+                .flat_map(unpacked)
+                .filter(|child| child.tag() == gimli::DW_TAG_formal_parameter)
         };
-        self.source().children_tagged(gimli::DW_TAG_formal_parameter).map(describe).collect()
+        let copies: Vec<_> = listed(self.0).collect();
+        let describe = |parameter: Entry<'a>| Parameter {
+            name: parameter.name(),
+            value_type: parameter.value_type(),
+            is_implicit: parameter.own(gimli::DW_AT_artificial).is_some(),
+            copy: copies.iter().copied().find(|copy| copy.origins().any(|origin| origin == parameter)),
+        };
+        // gcc lists what only some variants of a destructor take, and no caller in the source passes.
+        let is_passed = |parameter: &Parameter| {
+            parameter.copy.is_some() || !parameter.is_implicit || parameter.name == Some("this")
+        };
+        listed(self.source()).map(describe).filter(is_passed).collect()
     }
 
     pub fn is_variadic(self) -> bool {
         self.source().children_tagged(gimli::DW_TAG_unspecified_parameters).next().is_some()
+    }
+
+    /// Where gcc marked the entry of an inlined copy: the address and the view.
+    pub fn marked_entry(self) -> Option<(u64, u64)> {
+        let address = self.0.unit().attr_address(self.0.own(gimli::DW_AT_entry_pc)?).ok()??;
+        Some((address, self.0.number(gimli::DW_AT_GNU_entry_view).unwrap_or_default()))
+    }
+
+    /// The functions that an inlined copy lies in, from the one that has the frame inwards.
+    pub fn callers(self) -> Vec<Self> {
+        let ancestors = self.0.ancestors();
+        let outermost = ancestors
+            .iter()
+            .rposition(|entry| entry.tag() == gimli::DW_TAG_subprogram)
+            .unwrap_or(ancestors.len());
+        ancestors[outermost..]
+            .iter()
+            .filter(|entry| entry.tag() != gimli::DW_TAG_lexical_block)
+            .copied()
+            .map(Self)
+            .collect()
+    }
+
+    /// Whether this inlined copy is only the part that gcc split off and then put back, and so no call.
+    pub fn is_rejoined_part(self) -> bool {
+        let call = (self.0.number(gimli::DW_AT_call_line), self.0.number(gimli::DW_AT_call_column));
+        call == self.0.position() && self.callers().last().is_some_and(|caller| caller.has_same_source(self))
+    }
+
+    /// The copies inlined into it that have, or begin at, this address, outermost first.
+    pub fn inlined_at(self, address: u64) -> Vec<Self> {
+        let (mut found, mut open) = (Vec::new(), self.0.children());
+        while let Some(entry) = open.pop() {
+            let is_copy = entry.tag() == gimli::DW_TAG_inlined_subroutine;
+            if is_copy
+                && (entry.covers(address)
+                    || Self(entry).marked_entry().is_some_and(|(start, _)| start == address))
+            {
+                found.push(Self(entry));
+            }
+            if is_copy || entry.tag() == gimli::DW_TAG_lexical_block {
+                open.extend(entry.children());
+            }
+        }
+        found
+    }
+
+    /// Its parameters and variables: those in scope at this address from the innermost block outwards, then the rest.
+    pub fn variables(self, address: u64) -> [Vec<Entry<'a>>; 2] {
+        let (mut variables, mut open) = ([Vec::new(), Vec::new()], vec![(self.0, true)]);
+        while let Some((block, is_in_scope)) = open.pop() {
+            for child in block.children() {
+                match child.tag() {
+                    gimli::DW_TAG_variable | gimli::DW_TAG_formal_parameter if !child.is_declaration() => {
+                        variables[usize::from(!is_in_scope)].push(child)
+                    }
+                    gimli::DW_TAG_lexical_block => open.push((child, is_in_scope && child.covers(address))),
+                    _ => {}
+                }
+            }
+        }
+        variables[0].reverse();
+        variables
     }
 }

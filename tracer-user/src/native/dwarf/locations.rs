@@ -1,74 +1,94 @@
-//! Where the debug information says that a parameter is when its function is entered.
+//! Where the debug information says that a variable is at some point of its function.
 
-use std::ops::RangeInclusive;
-
-use gimli::{AttributeValue, Expression, Operation};
-use pltrace_common::x86_64::{REGISTERS, RSP};
+use gimli::{AttributeValue, Expression, LittleEndian, RawLocListEntry, Reader as _};
 
 use super::names::constant_value;
-use super::{Entry, Reader};
+use super::{Definition, Entry, Reader};
+use crate::native::elf::Address;
 use crate::native::fetch::Fetch;
-use crate::native::image::Address;
 use crate::native::location::Location;
-use crate::native::x86_64::abi;
+
+/// A place in the code, just before an instruction runs.
+#[derive(Clone)]
+pub struct Point<'a> {
+    pub address: u64,
+    /// Which of the statements that begin there is meant. gcc describes the variables for each.
+    pub view: u64,
+    /// The function that has the frame, and its entry.
+    pub function: (Definition<'a>, Address),
+    /// See [`Image::frame_at`](crate::native::elf::Image::frame_at).
+    pub frame: Option<Fetch>,
+}
 
 impl<'a> Entry<'a> {
-    /// None if it only gives a place that holds once the function has set up its frame.
-    pub(super) fn location_on_entry(self, entry: &RangeInclusive<u64>) -> Option<Location> {
-        if let Some(constant) = self.own(gimli::DW_AT_const_value) {
-            return Some(constant_value(constant).map_or_else(Location::optimised_out, |value| {
-                Location::Value(Fetch::Constant(value as u64))
-            }));
-        }
-        match self.own(gimli::DW_AT_location) {
-            None => Some(Location::optimised_out()),
-            // One place for the whole function says nothing of its first instructions, unless callers fill it.
-            Some(AttributeValue::Exprloc(expression)) => {
-                self.evaluate(expression).filter(|location| match location {
-                    Location::Value(Fetch::Register(register)) => abi::ARGUMENT_REGISTERS.contains(register),
-                    Location::Value(fetch) => fetch.is_fixed(),
-                    _ => false,
-                })
-            }
-            Some(list) => {
-                let mut list = self.unit().attr_locations(list).ok()??;
-                while let Some(item) = list.next().ok()? {
-                    // gcc writes an empty range for a place that the first instruction ends.
-                    if entry.contains(&item.range.begin)
-                        || (item.range.begin..item.range.end).contains(entry.start())
-                    {
-                        return self.evaluate(item.data);
-                    }
-                }
-                Some(Location::optimised_out())
-            }
-        }
+    /// Whether one place is given for all of its scope. That says nothing of the function's first instructions.
+    pub fn has_one_location(self) -> bool {
+        matches!(self.own(gimli::DW_AT_location), Some(AttributeValue::Exprloc(_)))
     }
 
-    fn evaluate(self, expression: Expression<Reader<'a>>) -> Option<Location> {
-        let operations: Vec<_> =
-            expression.operations(self.unit.encoding()).collect::<Result<_, _>>().ok()?;
-        let register = |register: gimli::Register| {
-            u8::try_from(register.0).ok().filter(|&number| usize::from(number) < REGISTERS - 1)
-        };
-        Some(match operations[..] {
-            [Operation::Register { register: number }] => register(number)
-                .map_or_else(Location::vector_register, |slot| Location::Value(Fetch::Register(slot))),
-            [Operation::UnsignedConstant { value }, Operation::StackValue] => {
-                Location::Value(Fetch::Constant(value))
+    pub fn has_location(self) -> bool {
+        self.own(gimli::DW_AT_location).is_some()
+    }
+
+    pub fn location(self, point: &Point<'a>) -> Location {
+        if let Some((_, constant)) = self.inherited(gimli::DW_AT_const_value) {
+            let word = constant_value(constant).map(|value| Fetch::Constant(value as u64));
+            return word.map_or_else(Location::optimised_out, Location::Value);
+        }
+        // A static variable has its address in the entry that all copies share.
+        let described = self.origins().find(|entry| entry.has_location());
+        let evaluate =
+            |entry: Self| Some(entry.evaluate(entry.expression_at(gimli::DW_AT_location, point)?, point));
+        described.and_then(evaluate).unwrap_or_else(Location::optimised_out)
+    }
+
+    pub(super) fn expression_at(self, name: gimli::DwAt, point: &Point) -> Option<Expression<Reader<'a>>> {
+        let attribute = self.own(name)?;
+        if let Some(expression) = attribute.exprloc_value() {
+            return Some(expression);
+        }
+        let (mut list, mut views) = (self.unit().attr_locations(attribute).ok()??, self.views());
+        while let Some(mut raw) = list.next_raw().ok()? {
+            // gimli drops an empty range, but it holds for some views.
+            let widened = match &mut raw {
+                RawLocListEntry::BaseAddress { .. } | RawLocListEntry::BaseAddressx { .. } => None,
+                RawLocListEntry::AddressOrOffsetPair { end, .. }
+                | RawLocListEntry::OffsetPair { end, .. }
+                | RawLocListEntry::StartEnd { end, .. }
+                | RawLocListEntry::StartLength { length: end, .. }
+                | RawLocListEntry::StartxLength { length: end, .. } => {
+                    *end = end.saturating_add(1);
+                    Some(1)
+                }
+                _ => Some(0),
+            };
+            let item = list.convert_raw(raw).ok()?;
+            let Some(widened) = widened else { continue };
+            let pair = views
+                .as_mut()
+                .and_then(|views| Some((views.read_uleb128().ok()?, views.read_uleb128().ok()?)));
+            let Some((begin, end, data)) =
+                item.map(|item| (item.range.begin, item.range.end - widened, item.data))
+            else {
+                continue;
+            };
+            let holds = match pair {
+                Some((first, last)) => ((begin, first)..(end, last)).contains(&(point.address, point.view)),
+                None => begin == point.address || (begin..end).contains(&point.address),
+            };
+            if holds {
+                return Some(data);
             }
-            [Operation::SignedConstant { value }, Operation::StackValue] => {
-                Location::Value(Fetch::Constant(value as u64))
-            }
-            [Operation::Address { address }, Operation::StackValue] => {
-                Location::Value(Fetch::Linked(Address(address)))
-            }
-            [Operation::RegisterOffset { register: number, offset: offset @ 8.., .. }]
-                if register(number) == Some(RSP) =>
-            {
-                Location::Memory(Fetch::Register(RSP).offset(offset as u64))
-            }
-            _ => return None,
-        })
+        }
+        None
+    }
+
+    /// A first and a last view for each range of its list.
+    fn views(self) -> Option<Reader<'a>> {
+        let section = self.lazy.part.location_lists[usize::from(self.unit.version() >= 5)];
+        // In a split unit the offset leaves out the section's header.
+        let header = if self.lazy.skeleton.is_some() { self.unit.loclists_base.0 } else { 0 };
+        let start = self.own(gimli::DW_AT_GNU_locviews)?.offset_value()?.checked_add(header)?;
+        Some(Reader::new(section.get(start..)?, LittleEndian))
     }
 }

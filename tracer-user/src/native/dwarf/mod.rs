@@ -1,156 +1,99 @@
 //! Reads DWARF: the entries of one file, and handles on them.
 
+mod entry;
+mod expressions;
 mod functions;
+mod index;
+mod lines;
+mod load;
 mod locations;
 mod names;
 mod types;
 
-use std::borrow::Cow;
+use std::sync::{Arc, OnceLock};
 
-use anyhow::Result;
-use gimli::{AttributeValue, DwAt, DwTag, Dwarf, EndianSlice, LittleEndian, Unit, UnitOffset, UnitRef};
-use object::{Object, ObjectSection};
+use foldhash::HashMap;
+use gimli::{Dwarf, EndianSlice, LittleEndian, Unit, UnitHeader, UnitOffset, UnitRef};
 
-pub use self::functions::{Definition, FunctionIndex};
+pub use self::entry::Entry;
+pub use self::functions::{Definition, Parameter};
+use self::index::Index;
+pub use self::lines::{Lines, Row};
+pub use self::locations::Point;
 pub use self::names::Global;
 pub use self::types::Record;
-use super::image::{Elf, Storage};
+use super::elf::Section;
 
 pub type Reader<'a> = EndianSlice<'a, LittleEndian>;
 
 /// A longer chain of references than any compiler writes, and so a loop in a damaged file.
 const MAX_HOPS: usize = 32;
 
+/// An entry's offset, as if the entries of all files stood in one section.
+type Id = u32;
+
+#[derive(Default)]
 pub struct DebugInfo<'a> {
-    dwarf: Dwarf<Reader<'a>>,
-    /// In the order of their offsets.
-    units: Vec<Unit<Reader<'a>>>,
+    /// In the order of their ids.
+    units: Vec<LazyUnit<'a>>,
+    /// The id of the start of the file that `dwz` shares between programs.
+    shared_base: Option<Id>,
+    by_signature: HashMap<u64, Id>,
+    index: Index,
+    /// The files of split debug information that could not be found.
+    pub missing: Vec<String>,
+}
+
+/// The sections of one file: the main one, the shared one, or a split unit's.
+struct Part<'a> {
+    dwarf: Arc<Dwarf<Reader<'a>>>,
+    entries: Section<'a>,
+    /// The location lists as DWARF 4 and 5 have them, for gcc's views, which gimli does not read.
+    location_lists: [&'a [u8]; 2],
+}
+
+struct LazyUnit<'a> {
+    part: Arc<Part<'a>>,
+    header: UnitHeader<Reader<'a>>,
+    /// The id of the start of its section.
+    base: Id,
+    /// For a split unit, the one in the main file that has its addresses and its lines.
+    skeleton: Option<Box<(Arc<Part<'a>>, Unit<Reader<'a>>)>>,
+    parsed: OnceLock<Option<Box<Unit<Reader<'a>>>>>,
+}
+
+impl<'a> LazyUnit<'a> {
+    fn first_id(&self) -> Id {
+        self.base + self.header.offset().0 as Id
+    }
+
+    /// A unit is large once it is parsed, so one that is only scanned is not kept.
+    fn parse(&self) -> gimli::Result<Unit<Reader<'a>>> {
+        let mut unit = self.part.dwarf.unit(self.header)?;
+        self.skeleton.iter().for_each(|skeleton| unit.copy_relocated_attributes(&skeleton.1));
+        Ok(unit)
+    }
+
+    fn get(&self) -> Option<&Unit<Reader<'a>>> {
+        self.parsed.get_or_init(|| self.parse().ok().map(Box::new)).as_deref()
+    }
+
+    /// The unit that has the line table, given this one's parsed form.
+    fn with_lines<'u>(&'u self, parsed: &'u Unit<Reader<'a>>) -> UnitRef<'u, Reader<'a>> {
+        self.skeleton
+            .as_ref()
+            .map_or(parsed.unit_ref(&self.part.dwarf), |skeleton| skeleton.1.unit_ref(&skeleton.0.dwarf))
+    }
 }
 
 impl<'a> DebugInfo<'a> {
-    /// None if the file has none, or shares part of it with other files.
-    pub fn load<'e: 'a>(elf: &Elf<'e>, storage: &'a Storage) -> Result<Option<Self>> {
-        if !elf.has_debug_symbols() || elf.gnu_debugaltlink()?.is_some() {
-            return Ok(None);
-        }
-        let dwarf = Dwarf::load(|id| {
-            let is_needed = !matches!(
-                id,
-                gimli::SectionId::DebugMacro
-                    | gimli::SectionId::DebugMacinfo
-                    | gimli::SectionId::DebugAranges
-            );
-            let data = elf
-                .section_by_name(id.name())
-                .filter(|_| is_needed)
-                .map(|section| section.uncompressed_data())
-                .transpose()?;
-            let bytes: &[u8] = match data.unwrap_or_default() {
-                Cow::Borrowed(bytes) => bytes,
-                Cow::Owned(bytes) => storage.decompressed.alloc(bytes),
-            };
-            anyhow::Ok(Reader::new(bytes, LittleEndian))
-        })?;
-        let units = dwarf.units().map(|header| dwarf.unit(header?)).collect::<Result<_, _>>()?;
-        Ok(Some(Self { dwarf, units }))
-    }
-
-    /// The entry at an offset from the start of all units.
-    fn entry_at(&'a self, offset: usize) -> Option<Entry<'a>> {
-        let unit =
-            &self.units[self.units.partition_point(|unit| unit.offset().0 <= offset).checked_sub(1)?];
-        Some(Entry { info: self, unit, offset: UnitOffset(offset - unit.offset().0) })
-    }
-}
-
-/// One debugging information entry. Damaged data reads as absent.
-#[derive(Clone, Copy)]
-pub struct Entry<'a> {
-    info: &'a DebugInfo<'a>,
-    unit: &'a Unit<Reader<'a>>,
-    offset: UnitOffset,
-}
-
-impl<'a> Entry<'a> {
-    /// Unique in its file.
-    fn id(self) -> usize {
-        self.unit.offset().0 + self.offset.0
-    }
-
-    fn unit(self) -> UnitRef<'a, Reader<'a>> {
-        self.unit.unit_ref(&self.info.dwarf)
-    }
-
-    fn tag(self) -> DwTag {
-        let tag = || {
-            self.unit
-                .entries_raw(Some(self.offset))
-                .ok()?
-                .read_abbreviation()
-                .ok()?
-                .map(|abbreviation| abbreviation.tag())
-        };
-        tag().unwrap_or(gimli::DW_TAG_null)
-    }
-
-    fn own(self, name: DwAt) -> Option<AttributeValue<Reader<'a>>> {
-        self.unit.entry(self.offset).ok()?.attr_value(name)
-    }
-
-    fn number(self, name: DwAt) -> Option<u64> {
-        self.own(name)?.udata_value()
-    }
-
-    fn reference(self, name: DwAt) -> Option<Self> {
-        self.follow(self.own(name)?)
-    }
-
-    fn follow(self, reference: AttributeValue<Reader<'a>>) -> Option<Self> {
-        match reference {
-            AttributeValue::UnitRef(offset) => Some(Self { offset, ..self }),
-            AttributeValue::DebugInfoRef(offset) => self.info.entry_at(offset.0),
-            _ => None,
-        }
-    }
-
-    /// Itself, then the entries that it is a copy or the definition of.
-    fn origins(self) -> impl Iterator<Item = Self> {
-        let origin = |entry: &Self| {
-            entry
-                .reference(gimli::DW_AT_abstract_origin)
-                .or_else(|| entry.reference(gimli::DW_AT_specification))
-        };
-        std::iter::successors(Some(self), origin).take(MAX_HOPS)
-    }
-
-    /// An attribute, with the one of its origins that has it.
-    fn inherited(self, name: DwAt) -> Option<(Self, AttributeValue<Reader<'a>>)> {
-        self.origins().find_map(|entry| Some((entry, entry.own(name)?)))
-    }
-
-    fn name(self) -> Option<&'a str> {
-        let (entry, name) = self.inherited(gimli::DW_AT_name)?;
-        entry.unit().attr_string(name).ok()?.to_string().ok()
-    }
-
-    fn is_declaration(self) -> bool {
-        self.own(gimli::DW_AT_declaration).is_some()
-    }
-
-    fn children(self) -> Vec<Self> {
-        let mut children = Vec::new();
-        if let Ok(mut tree) = self.unit.entries_tree(Some(self.offset))
-            && let Ok(root) = tree.root()
-        {
-            let mut nodes = root.children();
-            while let Ok(Some(node)) = nodes.next() {
-                children.push(Self { offset: node.entry().offset(), ..self });
-            }
-        }
-        children
-    }
-
-    fn children_tagged(self, tag: DwTag) -> impl Iterator<Item = Self> {
-        self.children().into_iter().filter(move |child| child.tag() == tag)
+    fn entry(&'a self, id: Id) -> Option<Entry<'a>> {
+        let lazy = &self.units[self.units.partition_point(|unit| unit.first_id() <= id).checked_sub(1)?];
+        Some(Entry {
+            info: self,
+            lazy,
+            unit: lazy.get()?,
+            offset: UnitOffset((id - lazy.first_id()) as usize),
+        })
     }
 }

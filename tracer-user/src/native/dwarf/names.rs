@@ -2,12 +2,15 @@
 
 use gimli::{AttributeValue, DwTag, Operation};
 
-use super::{DebugInfo, Entry, MAX_HOPS, Reader};
+use super::{DebugInfo, Entry, MAX_HOPS, Reader, Record};
 use crate::native::ctype::CType;
-use crate::native::image::Address;
+use crate::native::elf::Address;
 
 const RECORDS: [DwTag; 3] =
     [gimli::DW_TAG_structure_type, gimli::DW_TAG_class_type, gimli::DW_TAG_union_type];
+
+/// Units repeat what their headers declare, and this many of those are compared.
+const MAX_COMPARED: usize = 32;
 
 pub enum Global<'a> {
     Constant(i128),
@@ -20,30 +23,33 @@ pub enum Global<'a> {
 }
 
 impl<'a> DebugInfo<'a> {
-    /// The entries with one of `tags` and this name, outside functions.
     fn named(&'a self, name: &str, tags: &[DwTag]) -> impl Iterator<Item = Entry<'a>> {
-        self.units.iter().flat_map(move |unit| {
-            let mut found = Vec::new();
-            let Ok(mut entries) = unit.entries_raw(None) else { return found };
-            while !entries.is_empty() {
-                let (entry, depth) =
-                    (Entry { info: self, unit, offset: entries.next_offset() }, entries.next_depth());
-                let Ok(abbreviation) = entries.read_abbreviation() else { break };
-                let Some(abbreviation) = abbreviation else { continue };
-                let is_candidate = tags.contains(&abbreviation.tag())
-                    && (depth == 1 || abbreviation.tag() == gimli::DW_TAG_enumerator);
-                found.extend((is_candidate && entry.name() == Some(name)).then_some(entry));
-                if entries.skip_attributes(abbreviation.attributes()).is_err() {
-                    break;
-                }
-            }
-            found
+        let entries = self.index.family(name).into_iter().filter_map(|id| self.entry(id));
+        entries.filter(move |entry| tags.contains(&entry.tag()) && entry.name() == Some(name))
+    }
+
+    /// Every struct, class and union that has a name, some of them more than once.
+    pub fn records(&'a self) -> impl Iterator<Item = Record<'a>> {
+        let entries = self.index.all_named().filter_map(|id| self.entry(id));
+        entries.filter_map(|entry| match entry.tag() {
+            tag if RECORDS.contains(&tag) => Some(Record::new(entry, None)),
+            gimli::DW_TAG_typedef => match entry.as_type(MAX_HOPS)? {
+                CType::Record(record) => Some(record),
+                _ => None,
+            },
+            _ => None,
         })
     }
 
     /// None if files define it in ways that differ in size, since the wrong one would give wrong values.
-    pub(super) fn record_named(&'a self, name: &str) -> Option<Entry<'a>> {
-        let mut definitions = self.named(name, &RECORDS).filter(|entry| !entry.is_declaration());
+    pub(super) fn record_named(&'a self, name: &str, declared: Option<Entry<'a>>) -> Option<Entry<'a>> {
+        let wanted = declared.map(Entry::qualified_name);
+        let is_meant = |entry: &Entry| wanted.as_ref().is_none_or(|wanted| entry.qualified_name() == *wanted);
+        let mut definitions = self
+            .named(name, &RECORDS)
+            .filter(|entry| !entry.is_declaration())
+            .filter(is_meant)
+            .take(MAX_COMPARED);
         let first = definitions.next()?;
         definitions
             .all(|other| other.number(gimli::DW_AT_byte_size) == first.number(gimli::DW_AT_byte_size))
@@ -52,7 +58,7 @@ impl<'a> DebugInfo<'a> {
 
     pub fn type_named(&'a self, name: &str) -> Option<CType<'a>> {
         let aliases = [gimli::DW_TAG_typedef, gimli::DW_TAG_enumeration_type];
-        self.named(name, &aliases).next().or_else(|| self.record_named(name))?.as_type(MAX_HOPS)
+        self.named(name, &aliases).next().or_else(|| self.record_named(name, None))?.as_type(MAX_HOPS)
     }
 
     /// As in C, a static of `function` comes first, then a name in its file, then one elsewhere.
@@ -71,7 +77,7 @@ impl<'a> DebugInfo<'a> {
         if let Some(own) = statics.filter_map(value).next() {
             found = vec![own];
         }
-        let source_unit = |entry: Entry<'a>| entry.origins().last().map(|origin| origin.unit.offset());
+        let source_unit = |entry: Entry<'a>| entry.origins().last().map(|origin| origin.lazy.first_id());
         let is_local = |entry: Entry<'a>| source_unit(entry) == function.and_then(source_unit);
         if found.iter().any(|&(entry, _)| is_local(entry)) {
             found.retain(|&(entry, _)| is_local(entry));

@@ -20,6 +20,8 @@ enum Class {
 }
 
 enum Passing {
+    /// As a pointer to it.
+    Reference,
     Registers(Vec<Class>),
     Memory,
 }
@@ -28,7 +30,6 @@ enum Passing {
 fn scalars(value_type: &CType, start: u64, found: &mut Vec<(u64, u64, bool)>, depth: u32) -> Option<()> {
     let depth = depth.checked_sub(1)?;
     match value_type {
-        CType::Record(record) if record.has_behaviour() => return None,
         CType::Record(record) => {
             for field in record.fields()? {
                 match field.bit_size {
@@ -51,6 +52,9 @@ fn scalars(value_type: &CType, start: u64, found: &mut Vec<(u64, u64, bool)>, de
 
 /// How a value is passed, and its alignment on the stack.
 fn classify(value_type: &CType) -> Option<(Passing, u64)> {
+    if matches!(value_type, CType::Record(record) if record.is_passed_by_reference()) {
+        return Some((Passing::Reference, 8));
+    }
     let (size, mut parts) = (value_type.size()?, Vec::new());
     scalars(value_type, 0, &mut parts, 16)?;
     let alignment = if parts.iter().any(|&(_, bits, _)| bits > 64) { 16 } else { 8 };
@@ -59,6 +63,8 @@ fn classify(value_type: &CType) -> Option<(Passing, u64)> {
     if size > 16 || parts.iter().any(needs_memory) {
         return Some((Passing::Memory, alignment));
     }
+    // An empty class takes no register.
+    let size = if parts.is_empty() { 0 } else { size };
     let has_integer = |word: u64| {
         parts
             .iter()
@@ -78,7 +84,7 @@ fn in_registers(value_type: &CType, classes: &[Class], integers: &mut impl Itera
     };
     let mut pieces: Vec<_> = classes.iter().map(piece).collect();
     if matches!(value_type, CType::Record(_)) || pieces.len() != 1 {
-        Location::Pieces(pieces)
+        Location::words(pieces)
     } else {
         pieces.remove(0)
     }
@@ -90,7 +96,7 @@ fn returns_in_memory(result: &CType) -> Option<bool> {
         CType::Void | CType::Float { .. } => Some(false),
         // A struct of one `long double` is returned on the x87 stack.
         _ => classify(result).map(|(passing, alignment)| {
-            matches!(passing, Passing::Memory) && (alignment, result.size()) != (16, Some(16))
+            !matches!(passing, Passing::Registers(_)) && (alignment, result.size()) != (16, Some(16))
         }),
     }
 }
@@ -104,6 +110,13 @@ pub fn arguments(result: &CType, parameters: &[CType]) -> Vec<Location> {
         let classified = classify(parameter).filter(|_| is_known);
         is_known = classified.is_some();
         let Some((passing, alignment)) = classified else { return UNKNOWN };
+        if let Passing::Reference = passing {
+            let on_stack = || {
+                stack += 8;
+                Fetch::Register(RSP).offset(stack).load(8)
+            };
+            return Location::Memory(integers.next().map_or_else(on_stack, Fetch::Register));
+        }
         if let Passing::Registers(classes) = passing {
             let needed_vectors = classes.iter().filter(|&&class| class == Class::Vector).count();
             if needed_vectors <= vectors && classes.len() - needed_vectors <= integers.len() {

@@ -10,16 +10,11 @@ use iced_x86::{
 };
 use pltrace_common::x86_64::REGISTERS;
 
-use super::flow::{Flow, decode};
-use crate::native::image::{Address, Image};
+use super::graph::Graph;
+use super::instructions::{self, can_be_probed, is_emulated, number};
+use crate::native::elf::{Address, Image};
 
 const MAX_SKIPPED: usize = 16;
-
-/// By DWARF number.
-const GENERAL: [Register; REGISTERS - 1] = {
-    use Register::*;
-    [RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP, R8, R9, R10, R11, R12, R13, R14, R15]
-};
 
 #[derive(Clone, Copy)]
 pub struct EntrySite {
@@ -35,64 +30,49 @@ impl EntrySite {
         Self { address, stack_growth: 0, holders: std::array::from_fn(|register| Some(register as u8)) }
     }
 
-    /// `needed` has a bit for each register whose value on entry is wanted.
-    pub fn choose(image: &Image, entry: Address, flow: &Flow, needed: u32) -> Self {
-        let instructions = image
-            .extent(entry.0)
-            .and_then(|extent| decode(image, &(entry.0..extent.end)))
-            .unwrap_or_default();
+    /// `needed` has a bit for each register whose value on entry is wanted. The probe stays before any address that
+    /// `is_taken`. None if there is no instruction that can be probed.
+    pub fn choose(
+        graph: &Graph,
+        Address(entry): Address,
+        needed: u32,
+        is_taken: impl Fn(u64) -> bool,
+    ) -> Option<Self> {
         let (mut state, mut factory) =
             (State { origins: std::array::from_fn(Some), stack_growth: 0 }, InstructionInfoFactory::new());
-        for (position, instruction) in instructions.iter().enumerate().take(MAX_SKIPPED) {
+        let mut stepped = None;
+        for instruction in graph.block_from(entry).take(MAX_SKIPPED) {
             let site = state.site(Address(instruction.ip()));
-            // A jump table can lead anywhere, but not to before the frame is set up.
-            let may_be_table_target =
-                flow.has_jump_table && (state.stack_growth > 0 || flow.has_unknown_exit && position > 1);
             let has_values = site
                 .holders
                 .iter()
                 .enumerate()
                 .all(|(register, holder)| holder.is_some() || needed >> register & 1 == 0);
-            if position > 0
-                && (flow.jump_targets.contains(&instruction.ip()) || may_be_table_target || !has_values)
-            {
+            if instruction.ip() != entry && (is_taken(instruction.ip()) || !has_values) {
                 break;
             }
             if is_emulated(instruction) {
-                return site;
+                return Some(site);
             }
-            if !state.pass(instruction, &mut factory) {
+            stepped = stepped.or(can_be_probed(instruction).then_some(site));
+            if is_taken(instruction.ip()) || !state.pass(instruction, &mut factory) {
                 break;
             }
         }
-        Self::first(entry)
+        stepped
     }
 }
 
 /// The addresses at which a function has done nothing yet. clang describes arguments only from after `endbr64`.
 pub fn untouched(image: &Image, Address(entry): Address) -> RangeInclusive<u64> {
-    let first = decode(image, &(entry..entry + 4)).and_then(|instructions| instructions.first().copied());
+    let first = instructions::at(image, entry);
     entry..=first.filter(|first| first.code() == Code::Endbr64).map_or(entry, |first| first.next_ip())
-}
-
-/// As in `push_setup_xol_ops` and `branch_setup_xol_ops` of the kernel's `arch/x86/kernel/uprobes.c`.
-fn is_emulated(instruction: &Instruction) -> bool {
-    let is_plain_nop = instruction.code() == Code::Nopd && instruction.len() == 1;
-    instruction.code() == Code::Push_r64
-        || is_plain_nop
-        || instruction.is_jmp_short_or_near()
-        || instruction.is_jcc_short_or_near()
-        || instruction.is_call_near()
 }
 
 struct State {
     /// For each register, the one whose value on entry it holds.
     origins: [Option<usize>; REGISTERS - 1],
     stack_growth: u64,
-}
-
-fn number(register: Register) -> Option<usize> {
-    GENERAL.iter().position(|&general| general == register.full_register())
 }
 
 impl State {

@@ -3,9 +3,11 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
+use iced_x86::{FlowControl, Instruction, Mnemonic};
 
-use crate::native::image::{Address, Image};
+use super::graph::Graph;
+use super::instructions::decode;
+use crate::native::elf::{Address, Image};
 
 /// More pieces of code than this are not followed.
 const MAX_PIECES: usize = 64;
@@ -16,23 +18,16 @@ pub struct Flow {
     pub returns: Vec<(Address, bool)>,
     /// It can leave by a jump whose target is not known.
     pub has_unknown_exit: bool,
-    /// It jumps to a computed address inside itself, as a `switch` does.
-    pub has_jump_table: bool,
-    /// Where its own jumps lead.
-    pub jump_targets: HashSet<u64>,
+    /// Without the functions that it jumps to.
+    pub graph: Graph,
     calls: Vec<u64>,
     has_unknown_call: bool,
-}
-
-pub fn decode(image: &Image, range: &Range<u64>) -> Option<Vec<Instruction>> {
-    let instructions: Vec<_> =
-        Decoder::with_ip(64, image.code(range)?, range.start, DecoderOptions::NONE).into_iter().collect();
-    instructions.iter().all(|instruction| !instruction.is_invalid()).then_some(instructions)
 }
 
 impl Flow {
     pub fn of(image: &Image, Address(entry): Address) -> Self {
         let (mut flow, mut pieces, mut open) = (Self::default(), Vec::<Range<u64>>::new(), vec![entry]);
+        let mut own = Vec::new();
         while let Some(start) = open.pop() {
             if pieces.iter().any(|piece| piece.contains(&start)) {
                 continue;
@@ -43,13 +38,9 @@ impl Flow {
                 flow.has_unknown_exit = true;
                 continue;
             };
-            let is_moved_part = || {
-                image
-                    .functions()
-                    .iter()
-                    .any(|symbol| symbol.address.0 == piece.start && symbol.name.contains(".cold"))
-            };
-            let is_own = pieces.is_empty() || image.has_open_frame(piece.start) || is_moved_part();
+            let is_moved_part =
+                image.functions_at(Address(piece.start)).iter().any(|symbol| symbol.has_suffix(&["cold"]));
+            let is_own = pieces.is_empty() || is_moved_part || image.has_open_frame(piece.start);
             instructions.iter().for_each(|instruction| flow.add(image, instruction, is_own, &mut open));
             // Only hand-written code runs on into the next function.
             let last = instructions.iter().rfind(|instruction| instruction.mnemonic() != Mnemonic::Nop);
@@ -59,9 +50,20 @@ impl Flow {
                 })
                 .map(|_| piece.end),
             );
+            own.extend(instructions.into_iter().filter(|_| is_own));
             pieces.push(piece);
         }
-        flow
+        Self { graph: Graph::new(image, entry, own), ..flow }
+    }
+
+    /// For a function whose pieces are known, including those that only an exception leads to.
+    pub fn graph_of(image: &Image, entry: u64, pieces: &[Range<u64>]) -> Graph {
+        Graph::new(image, entry, pieces.iter().filter_map(|piece| decode(image, piece)).flatten())
+    }
+
+    /// Whether it calls, or jumps to, this address.
+    pub fn goes_to(&self, address: u64) -> bool {
+        self.calls.contains(&address) || self.graph.is_jump_target(address)
     }
 
     fn add(&mut self, image: &Image, instruction: &Instruction, is_own: bool, open: &mut Vec<u64>) {
@@ -69,11 +71,9 @@ impl Flow {
             FlowControl::Return => self.returns.push((Address(instruction.ip()), !is_own)),
             FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch => {
                 open.push(instruction.near_branch_target());
-                self.jump_targets.extend(is_own.then_some(instruction.near_branch_target()));
             }
             // A tail call comes only after the frame has been taken down.
             FlowControl::IndirectBranch => {
-                self.has_jump_table |= is_own;
                 self.has_unknown_exit |= !image.has_open_frame(instruction.ip());
             }
             FlowControl::Call if instruction.is_call_near() => {

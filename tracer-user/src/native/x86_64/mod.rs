@@ -3,3 +3,7 @@
 pub mod abi;
 pub mod entry;
 pub mod flow;
+pub mod graph;
+pub mod instructions;
+pub mod operands;
+pub mod prologue;

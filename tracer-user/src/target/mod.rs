@@ -1,0 +1,119 @@
+//! What is to be monitored: a process, or every process of an executable.
+
+mod files;
+mod process;
+mod setting;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use pltrace_monitor::{Printable, Spec};
+
+pub use self::files::{CodeFile, FileIdentity};
+pub use self::process::Process;
+pub use self::setting::{Root, Setting};
+use crate::cli::Selection;
+
+/// A bit for each set of targets that are monitored alike. A process has those of all that it belongs to.
+pub type Roles = u64;
+
+pub struct Target {
+    /// None stands for every process of the executable.
+    pub process: Option<Process>,
+    /// The component that it plays. Without one, it plays all that no other target does.
+    pub component: Option<String>,
+    pub role: Roles,
+    /// Its executable, then the libraries that it has loaded.
+    pub files: Vec<CodeFile>,
+    pub setting: Setting,
+    /// pltrace started it, and holds it before its first instruction.
+    pub is_held: bool,
+}
+
+impl Target {
+    pub fn of_process(pid: u32) -> Result<Self> {
+        let process = Process::find(pid)?;
+        let (files, setting) = process.inspect()?;
+        Ok(Self { process: Some(process), component: None, role: 1, files, setting, is_held: false })
+    }
+
+    pub fn of_file(path: &Path) -> Result<Self> {
+        let cannot = || format!("cannot read {}", path.display());
+        let is_command = !path.exists() && path.components().count() == 1;
+        let folders = std::env::var_os("PATH").filter(|_| is_command).unwrap_or_default();
+        let found =
+            std::env::split_paths(&folders).map(|folder| folder.join(path)).find(|path| path.is_file());
+        // A path through `/proc/PID/root` means the file in that process's root, which its name would not.
+        let path = found.as_deref().unwrap_or(path);
+        let files =
+            vec![CodeFile::open(&path.canonicalize().unwrap_or(path.into()), path).with_context(cannot)?];
+        // Its processes may have a root of their own, with other libraries.
+        let running = Process::all_of(files[0].identity)?
+            .into_iter()
+            .find_map(|pid| Process::find(pid).ok()?.inspect().ok());
+        let (files, setting) = running.map_or_else(|| Setting::own().map(|setting| (files, setting)), Ok)?;
+        Ok(Self { process: None, component: None, role: 1, files, setting, is_held: false })
+    }
+
+    pub fn select(selection: &Selection, spec: &Spec) -> Result<Vec<Self>> {
+        let processes =
+            selection.processes.iter().map(|(component, pid)| (component, Self::of_process(*pid)));
+        let files = selection.executables.iter().map(|(component, path)| (component, Self::of_file(path)));
+        let mut targets: Vec<Self> = Vec::new();
+        for (component, target) in processes.chain(files) {
+            if let Some(name) = component
+                .as_deref()
+                .filter(|&name| spec.events().all(|event| event.component.as_deref() != Some(name)))
+            {
+                bail!(
+                    "no event of the spec belongs to a component `{name}`; an event names its own as in `event@{name}`"
+                );
+            }
+            let mut target = Self { component: component.clone(), ..target? };
+            match targets.iter().find(|known| {
+                known.pid() == target.pid() && known.files[0].identity == target.files[0].identity
+            }) {
+                Some(known) if known.component == target.component => continue,
+                Some(_) => bail!(
+                    "{target} is given as two components; give it without one, and it plays all that are left"
+                ),
+                None => {}
+            }
+            let is_alike = |known: &&Self| {
+                known.component == target.component && known.pid().is_some() == target.pid().is_some()
+            };
+            let next = targets.iter().fold(0, |roles, known| roles | known.role).wrapping_add(1);
+            target.role = targets.iter().find(is_alike).map_or(next, |known| known.role);
+            ensure!(target.role != 0, "at most {} components can be monitored at once", Roles::BITS);
+            targets.push(target);
+        }
+        Ok(targets)
+    }
+
+    pub fn pid(&self) -> Option<u32> {
+        self.process.as_ref().map(|process| process.pid)
+    }
+
+    /// Whether its loader has yet to map its libraries.
+    pub fn is_starting(&self) -> bool {
+        self.is_held || self.process.is_none()
+    }
+
+    /// The roles in which an event of `component` is raised.
+    pub fn roles_playing(component: Option<&str>, targets: &[Self]) -> Roles {
+        let is_taken = targets.iter().any(|target| target.component.as_deref() == component);
+        let plays = |target: &&Self| {
+            component.is_none() || target.component.as_deref() == component.filter(|_| is_taken)
+        };
+        targets.iter().filter(plays).fold(0, |roles, target| roles | target.role)
+    }
+}
+
+impl std::fmt::Display for Target {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.pid() {
+            Some(pid) => write!(f, "{} ({pid})", self.files[0].name()),
+            None => write!(f, "every process of {}", Printable(&self.files[0].path.to_string_lossy())),
+        }
+    }
+}

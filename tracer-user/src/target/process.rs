@@ -1,0 +1,114 @@
+//! A running process, as `/proc` shows it.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, bail};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use procfs::process::{MMPermissions, MMapPath};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use super::{CodeFile, FileIdentity, Setting};
+
+pub struct Process {
+    pub pid: u32,
+    /// Unlike the pid, this cannot come to mean another process.
+    handle: OwnedFd,
+}
+
+impl Process {
+    pub fn find(pid: u32) -> Result<Self> {
+        let missing = || anyhow!("there is no process {pid}");
+        let id = pid.try_into().ok().and_then(Pid::from_raw).ok_or_else(missing)?;
+        let status = procfs::process::Process::new(id.as_raw_pid()).and_then(|process| process.status());
+        let leader = status.map_err(|_| missing())?.tgid;
+        if leader != id.as_raw_pid() {
+            bail!("{pid} is a thread; give its process, {leader}, which covers all of its threads");
+        }
+        if pid == std::process::id() {
+            bail!("process {pid} is pltrace itself");
+        }
+        Ok(Self { pid, handle: pidfd_open(id, PidfdFlags::empty()).map_err(|_| missing())? })
+    }
+
+    /// The pids of the processes that run an executable.
+    pub fn all_of(executable: FileIdentity) -> io::Result<Vec<u32>> {
+        Ok(numbers_in("/proc")?.into_iter().filter(|&pid| Self::runs(pid, executable)).collect())
+    }
+
+    pub fn runs(pid: u32, executable: FileIdentity) -> bool {
+        folder(pid).is_ok_and(|folder| {
+            folder.join("exe").metadata().is_ok_and(|metadata| executable == metadata.into())
+        })
+    }
+
+    pub fn threads(pid: u32) -> io::Result<Vec<u32>> {
+        numbers_in(&format!("/proc/{pid}/task"))
+    }
+
+    pub fn has_exited(&self) -> bool {
+        poll(&mut [PollFd::new(self.handle.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+    }
+
+    /// Its executable and the libraries that it has loaded, and how it sees the file system.
+    pub fn inspect(&self) -> Result<(Vec<CodeFile>, Setting)> {
+        let (pid, inspected) = (self.pid, self.read_files());
+        let is_denied = |error: &anyhow::Error| {
+            error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+        };
+        match inspected {
+            _ if self.has_exited() => bail!("process {pid} has exited"),
+            Err(error) if is_denied(&error) => {
+                bail!("permission denied: reading process {pid} needs CAP_SYS_PTRACE; run pltrace with sudo")
+            }
+            inspected => inspected.with_context(|| format!("cannot read the program of process {pid}")),
+        }
+    }
+
+    /// `/proc` gives the very file that is mapped, in any mount namespace, even if it has been deleted.
+    fn read_files(&self) -> Result<(Vec<CodeFile>, Setting)> {
+        let folder = folder(self.pid)?;
+        let (executable, process) =
+            (folder.join("exe"), procfs::process::Process::new_with_root(folder.clone())?);
+        let mut files = vec![CodeFile::open(&executable.read_link()?, &executable)?];
+        let (status, working_folder) = (process.status()?, folder.join("cwd").read_link()?);
+        let owner = (status.fuid.into(), status.fgid.into());
+        let setting = Setting::new(
+            &folder.join("root"),
+            owner,
+            working_folder,
+            &process.environ()?.into_iter().collect(),
+        )?;
+        for mapping in
+            process.maps()?.into_iter().filter(|mapping| mapping.perms.contains(MMPermissions::EXECUTE))
+        {
+            let MMapPath::Path(path) = &mapping.pathname else { continue };
+            let through = folder.join(format!("map_files/{:x}-{:x}", mapping.address.0, mapping.address.1));
+            // A mapping can vanish meanwhile, and only root may open one this way.
+            CodeFile::open(path, &through)
+                .or_else(|_| setting.open(path))
+                .into_iter()
+                .for_each(|file| file.add_to(&mut files));
+        }
+        Ok((files, setting))
+    }
+}
+
+/// The `/proc` folder of one of its threads. The main thread's goes blank if that exits first.
+fn folder(pid: u32) -> Result<PathBuf> {
+    let others = std::iter::once_with(|| Process::threads(pid).unwrap_or_default()).flatten();
+    let mut folders = [pid].into_iter().chain(others).map(|thread| PathBuf::from(format!("/proc/{thread}")));
+    let has_program = |folder: &PathBuf| {
+        !folder.join("exe").read_link().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+    };
+    folders.find(has_program).context("it is a kernel thread")
+}
+
+fn numbers_in(folder: &str) -> io::Result<Vec<u32>> {
+    Ok(std::fs::read_dir(folder)?
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+        .collect())
+}

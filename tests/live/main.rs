@@ -5,6 +5,7 @@
 mod attaching;
 mod cases;
 mod checking;
+mod debian;
 mod harness;
 mod inspecting;
 mod loading;
@@ -22,6 +23,7 @@ pub enum Needs {
     /// A kernel that keeps probes to the targets and their descendants.
     Inheritance,
     Redis,
+    Debian,
 }
 
 pub fn trial(name: impl Into<String>, needs: Needs, test: impl FnOnce() + Send + 'static) -> Trial {
@@ -33,6 +35,7 @@ pub fn trial(name: impl Into<String>, needs: Needs, test: impl FnOnce() + Send +
             is_root && procfs::KernelVersion::current().unwrap() >= procfs::KernelVersion::new(6, 12, 0)
         }
         Needs::Redis => is_root && redis::folder().is_some(),
+        Needs::Debian => is_root && debian::folder().is_some(),
     };
     let run = move || {
         test();
@@ -60,6 +63,7 @@ fn main() {
         refusals::trials(),
         checking::trials(),
         redis::trials(),
+        debian::trials(),
     ];
     libtest_mimic::run(&Arguments::from_args(), trials.into_iter().flatten().collect()).exit();
 }

@@ -1,13 +1,13 @@
 //! A real Redis, attached in mid-run under load.
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::path::PathBuf;
 use std::process::Command;
 
 use libtest_mimic::Trial;
 
-use crate::harness::{Process, Scratch, project, wait_until};
+use crate::harness::{Process, Scratch, free_port, project, wait_until};
 use crate::{Needs, trials};
 
 pub fn trials() -> Vec<Trial> {
@@ -30,7 +30,7 @@ impl LoadedRedis {
     fn start() -> Self {
         let (scratch, folder) =
             (Scratch::new(), folder().expect("PLTRACE_REDIS names the folder of redis-server"));
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+        let port = free_port().to_string();
         let mut command = Command::new(folder.join("redis-server"));
         command
             .args(["--bind", "127.0.0.1", "--port", &port, "--save", "", "--logfile", "redis.log"])

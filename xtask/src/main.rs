@@ -4,6 +4,7 @@ mod bench;
 mod child;
 mod demo;
 mod ebpf;
+mod kernels;
 mod test;
 mod tools;
 
@@ -19,7 +20,11 @@ enum Task {
     /// Start a faulty mail sender, attach to it, and show the violation
     Demo,
     /// Install what is missing, then run the formatters, the linters and every test
-    Test,
+    Test {
+        /// Run the core cases on Debian's 6.1 and 6.12 kernels instead, under qemu
+        #[arg(long)]
+        kernels: bool,
+    },
     /// Rebuild the checked-in eBPF object from its sources
     BuildEbpf,
     /// Measure pltrace beside its peers
@@ -34,7 +39,7 @@ fn main() -> Result<()> {
     shell.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(""));
     match Task::parse() {
         Task::Demo => demo::run(&shell),
-        Task::Test => test::run(&shell),
+        Task::Test { kernels } => test::run(&shell, kernels),
         Task::BuildEbpf => ebpf::build(&shell),
         Task::Bench { suites } => bench::run(&shell, &suites),
     }

@@ -3,9 +3,15 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{demo, ebpf, tools};
+use crate::{demo, ebpf, kernels, tools};
 
-const PACKAGES: [&str; 10] = [
+const PACKAGES: [&str; 16] = [
+    "binutils",
+    "lld",
+    "dwz",
+    "musl-tools",
+    "systemtap-sdt-dev",
+    "groff-base",
     "gcc",
     "g++",
     "libc6-dev",
@@ -18,8 +24,14 @@ const PACKAGES: [&str; 10] = [
     "mount",
 ];
 
-pub fn run(shell: &Shell) -> Result<()> {
+const SERVERS: [&str; 5] = ["sqlite3", "libsqlite3-0", "nginx", "postgresql-15", "postgresql-client-15"];
+
+pub fn run(shell: &Shell, on_other_kernels: bool) -> Result<()> {
     tools::debian(shell, &PACKAGES)?;
+    if on_other_kernels {
+        return kernels::run(shell);
+    }
+    shell.set_var("PLTRACE_DEBIAN", tools::unpacked(shell, "servers", &SERVERS, true)?);
     match tools::redis(shell) {
         Ok(folder) => shell.set_var("PLTRACE_REDIS", folder),
         Err(error) => eprintln!("The tests on Redis cannot run: {error:#}"),
@@ -43,10 +55,13 @@ fn lint(shell: &Shell) -> Result<()> {
     cmd!(shell, "cargo doc --workspace --no-deps --locked").env("RUSTDOCFLAGS", "--deny warnings").run()?;
 
     let sources = cmd!(shell, "find tests -name *.c -o -name *.cpp").read()?;
+    cmd!(shell, "rustfmt --check --edition 2024 tests/cases/rust-names/target.rs").run()?;
+    cmd!(shell, "clippy-driver --edition 2024 --deny warnings --emit metadata --out-dir target tests/cases/rust-names/target.rs").run()?;
     let (sources, again) = (sources.lines(), sources.lines());
-    cmd!(shell, "clang-format --dry-run --Werror tests/targets/target.h {sources...}").run()?;
+    cmd!(shell, "clang-format --dry-run --Werror tests/targets/target.h tests/matrix/other.h {sources...}")
+        .run()?;
     cmd!(shell, "clang-tidy --quiet {again...} -- -Itests/targets").ignore_stderr().run()?;
-    Ok(cmd!(shell, "shellcheck .ci/run").run()?)
+    Ok(cmd!(shell, "shellcheck .ci/run xtask/kernels/init.sh").run()?)
 }
 
 /// Installs the last commit as a user would, with no eBPF toolchain, and does the main job in another folder.

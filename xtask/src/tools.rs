@@ -1,5 +1,7 @@
 //! Installs what the other tasks need, if it is missing. Only Debian packages go outside `target/tools`.
 
+use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -20,6 +22,42 @@ pub fn as_root(shell: &Shell, program: impl AsRef<Path>) -> Result<Cmd<'_>> {
     Ok(if is_root(shell)? { shell.cmd(program) } else { shell.cmd("sudo").arg(program.as_ref()) })
 }
 
+fn apt(shell: &Shell) -> Result<Cmd<'_>> {
+    Ok(as_root(shell, "env")?.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]))
+}
+
+/// Unpacks Debian packages into a folder of their own, since installing them would start servers or remove others.
+/// With `is_to_run`, whatever they need and the machine lacks goes there too.
+pub fn unpacked(shell: &Shell, name: &str, packages: &[&str], is_to_run: bool) -> Result<PathBuf> {
+    let root = folder(shell).join(name);
+    if shell.read_file(root.join(".unpacked")).ok() != Some(packages.join(" ")) {
+        apt(shell)?.arg("update").run()?;
+        let plan = cmd!(shell, "apt-get install --simulate --no-install-recommends {packages...}").read()?;
+        let needed = plan
+            .lines()
+            .filter(|_| is_to_run)
+            .filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
+        let (all, scratch) =
+            (BTreeSet::from_iter(needed.chain(packages.iter().copied())), shell.create_temp_dir()?);
+        shell.remove_path(&root)?;
+        let (root, _inside) = (shell.create_dir(&root)?, shell.push_dir(scratch.path()));
+        cmd!(shell, "apt-get -qq download {all...}").ignore_stderr().run()?;
+        shell
+            .read_dir(".")?
+            .iter()
+            .try_for_each(|package| cmd!(shell, "dpkg --extract {package} {root}").quiet().run())?;
+        shell.write_file(root.join(".unpacked"), packages.join(" "))?;
+    }
+    Ok(root)
+}
+
+/// The `LD_LIBRARY_PATH` for unpacked packages.
+pub fn libraries(root: &Path) -> Result<OsString> {
+    Ok(std::env::join_paths(
+        ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"].map(|folder| root.join(folder)),
+    )?)
+}
+
 pub fn debian(shell: &Shell, packages: &[&str]) -> Result<()> {
     let is_missing = |package: &&&str| {
         let status = cmd!(shell, "dpkg-query --show --showformat '${db:Status-Status}' {package}")
@@ -29,10 +67,12 @@ pub fn debian(shell: &Shell, packages: &[&str]) -> Result<()> {
     };
     let missing: Vec<_> = packages.iter().filter(is_missing).collect();
     if !missing.is_empty() {
-        let apt =
-            || anyhow::Ok(as_root(shell, "env")?.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]));
-        apt()?.arg("update").run()?;
-        apt()?.args(["install", "--yes", "--no-install-recommends"]).args(missing).ignore_stdout().run()?;
+        apt(shell)?.arg("update").run()?;
+        apt(shell)?
+            .args(["install", "--yes", "--no-install-recommends"])
+            .args(missing)
+            .ignore_stdout()
+            .run()?;
     }
     Ok(())
 }

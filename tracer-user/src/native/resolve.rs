@@ -187,7 +187,9 @@ impl Resolver {
             };
             // The last alternative is the one that has the most to offer, so its errors are the telling ones.
             let first_that_fits = |places: Vec<_>| {
-                places.into_iter().fold(Err(Vec::new()), |found, place| found.or_else(|_| request(place)))
+                let mut errors = Vec::new();
+                let mut outcomes = places.into_iter().map(request);
+                outcomes.find_map(|outcome| outcome.map_err(|these| errors = these).ok()).ok_or(errors)
             };
             let found = finder.find(&wanted.source.pattern).map_err(|error| vec![error]);
             let found = found.and_then(|places| {

@@ -3,8 +3,8 @@
 use pltrace_monitor::ast::{FunctionPattern, Pattern};
 use pltrace_monitor::{Diagnostic, near_names, quoted_list};
 
+use super::elf::Image;
 use super::elf::names::{self, SourceName};
-use super::elf::{Image, Symbol};
 use super::wanted::{Wanted, is_file};
 use crate::target::CodeFile;
 
@@ -51,20 +51,14 @@ fn definers(
     };
     let mut found: Vec<_> =
         allowed.iter().map(symbols_of).filter(|(_, symbols)| !symbols.is_empty()).collect();
-    let keep_if_any = |found: &mut Vec<_>, is_better: &dyn Fn(usize, &[(bool, &Symbol)]) -> bool| {
-        let is_kept = |(file, symbols): &(usize, Vec<(bool, &Symbol)>)| is_better(*file, symbols);
-        if found.iter().any(is_kept) {
-            found.retain(is_kept);
-        }
-    };
-    keep_if_any(&mut found, &|file, symbols| file == 0 || symbols.iter().any(|&(is_exact, _)| is_exact));
+    keep_if_any(&mut found, |(file, symbols)| *file == 0 || symbols.iter().any(|&(is_exact, _)| is_exact));
     // C++ puts a copy of an inline function in each file that uses it.
     let is_shared =
         found.iter().flat_map(|(_, symbols)| symbols).all(|(_, symbol)| symbol.name.starts_with("_Z"));
     if !is_chosen && !is_shared {
         // The executable's own function replaces any that a library exports, and hides what only a debug file names.
         let has_program = found.first().is_some_and(|(file, _)| *file == 0);
-        keep_if_any(&mut found, &|file, symbols| {
+        keep_if_any(&mut found, |&(file, ref symbols)| {
             let is_exported = symbols.iter().any(|(_, symbol)| symbol.is_exported);
             file == 0 || if is_exported { !has_program } else { files[file].1.debug_elf.is_none() }
         });
@@ -76,6 +70,12 @@ fn definers(
         }
     }
     Ok(found.into_iter().map(|(file, _)| file).collect())
+}
+
+fn keep_if_any<T>(items: &mut Vec<T>, is_better: impl Fn(&T) -> bool) {
+    if items.iter().any(&is_better) {
+        items.retain(is_better);
+    }
 }
 
 /// `files` are those of every program that could raise the event.
@@ -105,33 +105,30 @@ pub fn not_found(wanted: Wanted, files: &Files) -> Diagnostic {
     };
     let place =
         if searched.len() > 1 { format!("{} or its libraries", first.name) } else { first.name.clone() };
-    let (kind, known): (_, &dyn Fn(&Image) -> Vec<String>) = match &wanted.source.pattern {
-        Pattern::Usdt { .. } => ("USDT probe", &|image| {
-            image.usdt_probes().iter().map(|site| format!("{}:{}", site.provider, site.name)).collect()
-        }),
-        Pattern::Line { file, .. } => {
-            let error = Diagnostic::error(
-                span,
-                format!("no debug information of {place} has code from {}", file.text),
-            );
-            return if first.has_debug_information() {
-                error
-            } else {
-                error.help("build it with -g, or install its debug package")
-            };
+    if let Pattern::Line { file, .. } = &wanted.source.pattern {
+        let error =
+            Diagnostic::error(span, format!("no debug information of {place} has code from {}", file.text));
+        return if first.has_debug_information() {
+            error
+        } else {
+            error.help("build it with -g, or install its debug package")
+        };
+    }
+    let is_usdt = matches!(wanted.source.pattern, Pattern::Usdt { .. });
+    let kind = if is_usdt { "USDT probe" } else { "function" };
+    let as_written = |name: &str| {
+        let parts: Vec<_> = name.split("::").collect();
+        parts[parts.len().saturating_sub(subject.split("::").count())..].join("::")
+    };
+    let known = |image: &Image| -> Vec<String> {
+        match is_usdt {
+            true => {
+                image.usdt_probes().iter().map(|site| format!("{}:{}", site.provider, site.name)).collect()
+            }
+            false => {
+                image.functions().iter().map(|symbol| as_written(&names::qualified(symbol.name))).collect()
+            }
         }
-        _ => ("function", &|image| {
-            let as_written = |name: &str| {
-                name.rsplit("::")
-                    .take(subject.split("::").count())
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .rev()
-                    .collect::<Vec<_>>()
-                    .join("::")
-            };
-            image.functions().iter().map(|symbol| as_written(&names::qualified(symbol.name))).collect()
-        }),
     };
     let near = |images: &[&Image]| {
         let names: Vec<_> = images.iter().flat_map(|image| known(image)).collect();
@@ -151,7 +148,7 @@ pub fn not_found(wanted: Wanted, files: &Files) -> Diagnostic {
     );
     match near(&[first]).or_else(|| near(&searched).filter(|_| !first.is_stripped())) {
         Some(suggestion) => error.help(suggestion),
-        None if first.is_stripped() && kind == "function" => {
+        None if first.is_stripped() && !is_usdt => {
             error.help("it is stripped, so only its exported functions have names; `pltrace list` shows them")
         }
         None => {

@@ -3,6 +3,7 @@
 mod attach;
 mod check;
 mod probes;
+mod resolve;
 mod traces;
 
 use std::path::Path;
@@ -20,8 +21,10 @@ const ROUNDS: usize = 5;
 pub enum Suite {
     /// What an event costs the target, beside bpftrace (needs root)
     Probes,
-    /// Attaching to Redis, idling, and detaching (needs root)
+    /// Attaching to Redis, idling and detaching, and the same with 500 sites (needs root)
     Attach,
+    /// Finding events in libjvm, beside gdb
+    Resolve,
     /// Checking traces, beside programs written by hand
     Check,
 }
@@ -31,11 +34,14 @@ pub fn run(shell: &Shell, suites: &[Suite]) -> Result<()> {
     for suite in Suite::value_variants().iter().filter(|suite| suites.is_empty() || suites.contains(suite)) {
         match suite {
             Suite::Check => check::run(shell, &pltrace)?,
+            Suite::Resolve => resolve::run(shell, &pltrace)?,
             _ if !tools::is_root(shell)? => {
                 println!("\nSkipped a benchmark of live programs, since it needs root.")
             }
             Suite::Probes => probes::run(shell, &pltrace)?,
-            Suite::Attach => attach::run(shell, &pltrace)?,
+            Suite::Attach => {
+                attach::run(shell, &pltrace).and_then(|()| resolve::many_sites(shell, &pltrace))?
+            }
         }
     }
     Ok(())

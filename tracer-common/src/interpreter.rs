@@ -128,7 +128,9 @@ pub fn extract(op: &Op, word: u64) -> u64 {
 
 #[inline(always)]
 fn read(frame: &Frame, slot: u8) -> Word {
-    frame.slots.get(usize::from(slot)).map_or(FAULTED, |&value| (value, frame.faulted >> slot & 1 == 1))
+    // The optimiser would check one copy of the position and use another, which Linux 6.1's verifier cannot follow.
+    let slot = core::hint::black_box(usize::from(slot));
+    frame.slots.get(slot).map_or(FAULTED, |&value| (value, frame.faulted >> slot & 1 == 1))
 }
 
 #[inline(always)]

@@ -113,6 +113,8 @@ pub struct Monitor<O> {
     observer: O,
     stop_on_violation: bool,
     stopped: Option<LimitExceeded>,
+    /// A clock was started, but no input had a time.
+    is_timeless: bool,
 }
 
 impl<O: Observer> Monitor<O> {
@@ -122,7 +124,13 @@ impl<O: Observer> Monitor<O> {
 
     pub fn with_options(spec: &Spec, options: Options, mut observer: O) -> Self {
         let engine = Engine::new(spec, &options, &mut observer);
-        Self { engine, observer, stop_on_violation: options.stop_on_violation, stopped: None }
+        Self {
+            engine,
+            observer,
+            stop_on_violation: options.stop_on_violation,
+            stopped: None,
+            is_timeless: false,
+        }
     }
 
     /// Delivers an event by name, at the time of the last one or of [`Self::advance_to`].
@@ -215,7 +223,8 @@ impl<O: Observer> Monitor<O> {
     /// Call it once, last.
     pub fn finish(&mut self, ending: Ending) -> Summary {
         let now = self.now();
-        if now == Time::default() && self.events() > 1 && self.next_deadline().is_some() {
+        self.is_timeless = now == Time::default() && self.events() > 1 && self.next_deadline().is_some();
+        if self.is_timeless {
             self.observer.warning("time never moved, so no clock could fire; if the trace has times, see --timed and --time-field");
         }
         if self.advance_to(Time::from_nanos(now.nanos.saturating_add(1))).is_ok()
@@ -239,6 +248,7 @@ impl<O: Observer> Monitor<O> {
             (run.has_uncounted_gap, "some events could not be seen".into()),
             (run.suspects > 0, plural(run.suspects, "suspect violation")),
             (run.faults > 0, format!("a rule stopped short {}", plural(run.faults, "time"))),
+            (self.is_timeless, "time never moved".into()),
             (self.stopped.is_some(), "a limit was reached".into()),
             (counts.iter().all(|&(_, count)| count == 0), "no declared event was seen".into()),
         ];

@@ -187,6 +187,11 @@ fn a_bad_trace_names_its_line_and_cause() {
             "note,1\nnote,\"open\ntick\n",
             "line 2: a quote or a bracket that opens here is never closed",
         ),
+        (
+            Format::Csv,
+            "note,\"open\ntick\nnote,\"b\"\n",
+            "line 3: a quote that opens on an earlier line is not closed",
+        ),
         (Format::Csv, "note,1\nnote;2", "line 2: earlier lines separate their cells with ','"),
         (Format::Csv, "t\0i\0c\0k\0", "not UTF-8"),
         (Format::JsonLines, "{\"event\":\"tick\"}\n{\"event\":\"tick\"", "line 2: not valid JSON"),

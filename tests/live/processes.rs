@@ -17,6 +17,7 @@ pub fn trials() -> Vec<Trial> {
     let mut trials = trials![Needs::Root;
         exe_takes_present_and_future_processes,
         exe_sees_the_first_call_of_every_brief_process,
+        exe_follows_a_new_build_and_lets_go_of_a_file_that_is_overwritten,
         components_share_one_order,
         a_reused_pid_is_another_process,
         a_program_in_a_container_is_probed_in_its_own_files,
@@ -54,6 +55,21 @@ fn exe_takes_present_and_future_processes() {
     let report = monitor.interrupt();
     assert_eq!((report.status, &report.summary()["counts"]), (Some(0), &json!({"work": 21})));
     assert_eq!(report.messages("log"), [target.pid().to_string(), later.pid().to_string()]);
+}
+
+fn exe_follows_a_new_build_and_lets_go_of_a_file_that_is_overwritten() {
+    let scratch = Scratch::new();
+    let (program, spec) = (scratch.build("brief", BRIEF, ""), scratch.write("spec.plv", WORK));
+    scratch.build("other", BRIEF, "-O0");
+    let mut monitor = attach_to(&spec, &[exe("", &program)]);
+    scratch.shell("./brief; cp other new; mv new brief");
+    assert!(monitor.line().contains("brief was replaced"));
+    scratch.shell("./brief 1");
+    scratch.build("other", BRIEF, "-Os");
+    scratch.shell("cp other brief; ./brief 2");
+    let report = monitor.report();
+    assert_eq!((report.status, &report.summary()["counts"]), (Some(3), &json!({"work": 3})));
+    assert!(report.messages("warning")[0].contains("about to be overwritten"));
 }
 
 fn exe_sees_the_first_call_of_every_brief_process() {

@@ -10,7 +10,7 @@ use crate::{Needs, trials};
 
 pub fn trials() -> Vec<Trial> {
     let mut trials = trials![Needs::Nothing; no_such_pid];
-    trials.extend(trials![Needs::Root; no_permission, patterns_that_do_not_fit, no_debug_information, values_that_clang_drops, a_refused_program_never_runs]);
+    trials.extend(trials![Needs::Root; no_permission, patterns_that_do_not_fit, no_debug_information, values_that_clang_drops, what_optimised_code_cannot_show, a_refused_program_never_runs]);
     trials
 }
 
@@ -151,4 +151,24 @@ fn a_refused_program_never_runs() {
         &pltrace().args(["run", "--spec"]).arg(spec).arg("/no/such/program").output().unwrap(),
         &["cannot run /no/such/program"],
     );
+}
+
+fn what_optimised_code_cannot_show() {
+    let scratch = Scratch::new();
+    let code = "int balance; volatile int left;
+        static void deposit(int sum) { balance += sum; }
+        int main(int count, char **words) { deposit(count); deposit(count + 1); USE(words);
+            while (count > 0)
+                count -= 2, left = count;
+        }";
+    let explain = |flags: &str, event: &str| {
+        let spec = scratch.write("spec.plv", format!("events {{ {event} }}"));
+        let program =
+            scratch.compile(&scratch.write("bank.c", format!("#include \"target.h\"\n{code}")), flags);
+        pltrace().args(["explain", "--spec"]).arg(spec).arg("--exe").arg(program).output().unwrap()
+    };
+    let before = "e(before) = { deposit() } where { before := balance; }";
+    assert_refused(&explain("gcc -g -O2", before), &["can be out of date at its inlined copy in main"]);
+    assert!(explain("gcc -g -O0", before).status.success());
+    assert_refused(&explain("gcc -g -O2", "e() = { at \"bank.c\":5 }"), &["inside its own loop"]);
 }

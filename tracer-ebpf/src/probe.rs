@@ -111,6 +111,12 @@ fn opaque(value: &u64) -> u64 {
     unsafe { (&raw const *value).read_volatile() }
 }
 
+/// From what the string helper returns. Older kernels count no NUL in an empty string.
+#[inline(always)]
+fn length(with_nul: i64) -> u64 {
+    (with_nul as u64).saturating_sub(1)
+}
+
 #[inline(always)]
 fn call(function: u32, stack: u64) -> Call {
     Call { stack, pid: (current_ids() >> 32) as u32, function }
@@ -136,8 +142,8 @@ impl Machine for CurrentThread {
             // SAFETY: the buffer is larger than the limit, and the helper checks the source.
             let with_nul =
                 unsafe { bpf_probe_read_user_str(discard.cast(), limit as u32 + 1, address as *const _) };
-            if with_nul > 0 {
-                return (with_nul as u64 - 1, false);
+            if with_nul >= 0 {
+                return (length(with_nul), false);
             }
             // That helper cannot wait for a page, but this one can. The string may end on any page.
             if untouched >= address.wrapping_add(limit) {
@@ -193,9 +199,9 @@ impl Machine for CurrentThread {
         // SAFETY: the record has that much room, and the helper checks the source.
         let with_nul =
             unsafe { bpf_probe_read_user_str(record.body().cast(), most as u32 + 1, address as *const _) };
-        let is_whole = with_nul > 0 && (with_nul as u64 <= most || most == limit);
+        let is_whole = with_nul >= 0 && (with_nul as u64 <= most || most == limit);
         if is_whole {
-            record.submit(STRING + u32::from(number), ids, with_nul as u32 - 1)
+            record.submit(STRING + u32::from(number), ids, length(with_nul) as u32)
         } else {
             record.discard()
         }

@@ -39,10 +39,7 @@ pub trait Source {
     fn wake_descriptor(&self) -> BorrowedFd<'_>;
 
     /// Moves its events into `lane`, and raises the lane's watermark as far as it can.
-    fn drain(&mut self, lane: &mut Lane) -> Result<()>;
-
-    /// Whether a process that it watches was alive at the last drain.
-    fn has_targets(&self) -> bool;
+    fn drain(&mut self, lane: &mut Lane) -> Result<Condition>;
 
     /// Whether some patterns are in none of the targets, but may be in programs that those start.
     fn awaits_programs(&self) -> bool;
@@ -52,6 +49,18 @@ pub trait Source {
 
     /// Removes the probes, and waits for those that are running. One more drain then gets everything.
     fn detach(&mut self);
+}
+
+/// How a source stands after a drain. Of several sources, the greatest counts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Condition {
+    /// Every process that it watched has exited.
+    Ended,
+    Watching,
+    /// It has more events ready.
+    Behind,
+    /// Staying would harm a target.
+    MustDetach,
 }
 
 /// One place at which an event is seen.

@@ -58,8 +58,14 @@ impl Parser<'_> {
     fn pattern(&mut self) -> Parse<Pattern> {
         let (first, second) = (self.peek(), self.ahead(1));
         let rest = self.tokens[self.position..].iter();
-        let head: Vec<_> =
+        let mut head: Vec<_> =
             rest.take_while(|token| !matches!(token.text, "(" | "{" | "}" | "")).copied().collect();
+        let after = [0, 1, 2].map(|distance| self.ahead(head.len() + distance));
+        if head.last().is_some_and(|last| last.text == "operator")
+            && after.map(|token| token.text) == ["(", ")", "("]
+        {
+            head.extend(&after[..2]);
+        }
         let has = |text: &str| head.iter().any(|token| token.text == text);
         match first.text {
             "at" if second.kind == Kind::String => self.line_pattern(),

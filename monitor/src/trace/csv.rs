@@ -113,6 +113,11 @@ impl Parser {
             if lines.next_record(|line| splitter.add_line(line))?.is_none() {
                 break;
             }
+            if splitter.has_stray_quote {
+                return Err(
+                    "a quote that opens on an earlier line is not closed before the next one here".into()
+                );
+            }
             layout.row(Row { text: &self.unquoted, cells: &self.cells }, self.options.timed, names, batch)?;
         }
         Ok(())

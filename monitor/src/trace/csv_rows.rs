@@ -31,13 +31,15 @@ pub(super) struct Splitter<'a> {
     cells: &'a mut Vec<Range<usize>>,
     /// Where the open cell starts in `text`, if it is quoted.
     open: Option<usize>,
+    /// A cell of several lines has text after its closing quote, which was more likely meant to open another.
+    pub has_stray_quote: bool,
 }
 
 impl<'a> Splitter<'a> {
     pub fn new(delimiter: u8, text: &'a mut Vec<u8>, cells: &'a mut Vec<Range<usize>>) -> Self {
         text.clear();
         cells.clear();
-        Self { delimiter, text, cells, open: None }
+        Self { delimiter, text, cells, open: None, has_stray_quote: false }
     }
 
     /// Returns whether the line ends inside quotes.
@@ -57,7 +59,9 @@ impl<'a> Splitter<'a> {
                 line = after;
             }
             let end = memchr::memchr(self.delimiter, line);
-            self.text.extend(trim(&line[..end.unwrap_or(line.len())]));
+            let unquoted = trim(&line[..end.unwrap_or(line.len())]);
+            self.has_stray_quote |= is_quoted && !unquoted.is_empty();
+            self.text.extend(unquoted);
             self.cells.push(start..self.text.len());
             rest = end.map(|end| &line[end + 1..]);
         }

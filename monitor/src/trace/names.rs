@@ -51,8 +51,10 @@ impl Names {
     }
 
     pub fn warn_of_case(&mut self, name: &[u8], batch: &mut Batch) {
-        if let Some(position) =
-            self.unmistaken.iter().position(|declared| declared.as_bytes().eq_ignore_ascii_case(name))
+        if let Some(position) = self
+            .unmistaken
+            .iter()
+            .position(|declared| declared.as_bytes().eq_ignore_ascii_case(name.trim_ascii()))
         {
             let (found, declared) = (text_from_bytes(name), self.unmistaken.swap_remove(position));
             batch.warn(format!(

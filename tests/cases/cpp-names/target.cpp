@@ -29,7 +29,15 @@ class Cart {
         return Receipt(last.number + items);
     }
     PROBED void operator+=(const int &count) { std::printf("plus %d\n", count); }
+    PROBED void operator()(int count) { std::printf("call %d\n", count); }
     __attribute__((always_inline)) void note(int value) { std::printf("note %d %d\n", items, value); }
+};
+
+// With a virtual base, the constructor and the destructor each come in two forms, and one can call the other.
+struct Shelf : virtual Price {
+    int number;
+    PROBED explicit Shelf(int number) : Price{1}, number(number) { std::printf("shelf %d\n", number); }
+    PROBED ~Shelf() { std::printf("unshelf %d\n", number); }
 };
 
 template <typename Number> PROBED void weigh(Number grams) { std::printf("weigh %ld\n", long{grams}); }
@@ -46,6 +54,8 @@ int main(int count, char **) {
     cart->add("tea", {250});
     USE(cart->pay(shop::Receipt(70), 5).number);
     *cart += 6;
+    (*cart)(7);
+    USE(shop::Shelf(9).number);
     shop::Cart *const same = cart;
     same->note(count);
     shop::weigh<short>(-7);

@@ -16,7 +16,7 @@ use crate::order::{Merger, Released};
 use crate::report::{Reporter, Status};
 use crate::session::Session;
 use crate::target::Target;
-use crate::technology::{self, Source};
+use crate::technology::{self, Condition, Source};
 
 /// Probes wake the reader only when their buffer fills up, so this is how late a violation can be reported.
 const DRAIN_MILLISECONDS: u16 = 20;
@@ -93,7 +93,9 @@ impl<'a> LiveRun<'a> {
         let end = clock::now();
         self.sources.iter_mut().try_for_each(|source| source.set_enabled(false))?;
         self.sources.iter_mut().for_each(|source| source.detach());
-        self.drain()?;
+        while self.drain()? == Condition::Behind && self.sink.session.flush() {
+            self.merger.release(end, |released| self.sink.take(released));
+        }
         if self.sink.session.flush() {
             self.merger.finish(end, |released| self.sink.take(released));
         }
@@ -108,13 +110,13 @@ impl<'a> LiveRun<'a> {
         loop {
             let signals: Vec<_> = self.signals.by_ref().map(|signal| signal.ssi_signo).collect();
             launched.iter_mut().try_for_each(|launched| launched.tend(&mut |pid| self.adopt(pid)))?;
-            self.drain()?;
+            let condition = self.drain()?;
             let now = clock::now();
             self.merger.release(now, |released| self.sink.take(released));
-            if !self.sink.session.flush() {
+            if !self.sink.session.flush() || condition == Condition::MustDetach {
                 return Ok(Ending::Detached);
             }
-            if !self.sources.iter().any(|source| source.has_targets()) {
+            if condition == Condition::Ended {
                 return Ok(Ending::Complete);
             }
             if signals.iter().any(|&signal| signal != Signal::SIGCHLD as u32)
@@ -123,7 +125,8 @@ impl<'a> LiveRun<'a> {
                 return Ok(Ending::Detached);
             }
             self.status.iter_mut().for_each(|status| status.update(&self.sink.session.monitor));
-            match waiter.wait(&mut [EpollEvent::empty(); 4], DRAIN_MILLISECONDS) {
+            let patience = if condition == Condition::Behind { 0 } else { DRAIN_MILLISECONDS };
+            match waiter.wait(&mut [EpollEvent::empty(); 4], patience) {
                 Err(Errno::EINTR) => {}
                 woken => _ = woken?,
             }
@@ -139,8 +142,9 @@ impl<'a> LiveRun<'a> {
         self.sources.iter_mut().try_fold(false, |follows, source| Ok(source.adopt(&started)? || follows))
     }
 
-    fn drain(&mut self) -> Result<()> {
-        self.sources.iter_mut().zip(&mut self.merger.lanes).try_for_each(|(source, lane)| source.drain(lane))
+    fn drain(&mut self) -> Result<Condition> {
+        let mut sources = self.sources.iter_mut().zip(&mut self.merger.lanes);
+        sources.try_fold(Condition::Ended, |condition, (source, lane)| Ok(source.drain(lane)?.max(condition)))
     }
 }
 

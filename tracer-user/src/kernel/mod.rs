@@ -3,6 +3,7 @@
 
 mod abilities;
 mod btf;
+mod leases;
 mod links;
 mod members;
 mod programs;
@@ -25,6 +26,7 @@ use pltrace_common::plan::{KEPT_VALUES, Op};
 use pltrace_monitor::Time;
 
 pub use self::abilities::{Abilities, OLDEST_KERNEL};
+pub use self::leases::Lease;
 use self::links::Links;
 pub use self::links::{Site, SiteKind};
 use self::members::Members;
@@ -52,6 +54,8 @@ pub struct Plan {
 
 pub struct Probes {
     links: Option<Links>,
+    /// By file. Some file systems have none.
+    leases: Vec<Option<Lease>>,
     capacity: Capacity,
     /// How many of the plan's sites and operations the kernel has.
     installed: (usize, usize),
@@ -119,6 +123,7 @@ impl Probes {
             (take_map::<RingBuf<_>>(&mut programs, "RING")?, abilities.roles_probed_everywhere(targets));
         let mut probes = Self {
             links: Some(Links::new(everywhere)?),
+            leases: Vec::new(),
             capacity,
             installed: (0, 0),
             following: Vec::new(),
@@ -158,6 +163,8 @@ impl Probes {
             .zip(&plan.ops)
             .skip(ops)
             .try_for_each(|(position, &op)| self.ops.set(position, Shared(op), 0))?;
+        let fresh = &plan.files[self.leases.len()..];
+        self.leases.extend(fresh.iter().map(|file| Lease::take(file).ok()));
         let probe = self.programs.program("probe").context("the eBPF object has no probe")?.fd()?;
         for group in groups {
             for site in &group {
@@ -213,7 +220,18 @@ impl Probes {
         }
     }
 
+    /// Makes the processes of a further executable targets.
+    pub fn include(&mut self, target: &Target) -> Result<()> {
+        self.members.add(target)
+    }
+
+    /// Whether someone waits to write to a probed file.
+    pub fn hold_up_a_writer(&self) -> bool {
+        self.leases.iter().flatten().any(Lease::is_awaited)
+    }
+
     pub fn detach(&mut self) {
         self.links = None;
+        self.leases.clear();
     }
 }

@@ -2,6 +2,8 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::os::fd::BorrowedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use pltrace_monitor::{Diagnostic, Printable, Stamp, Time};
@@ -10,10 +12,10 @@ use super::decode::{Decoder, Novelty};
 use super::program::Program;
 use super::resolve::{Resolution, Resolver};
 use crate::clock;
-use crate::kernel::Probes;
+use crate::kernel::{Lease, Probes};
 use crate::order::{Content, Item, Lane};
-use crate::target::{Process, Roles, Setting, Target};
-use crate::technology::{Source, describe};
+use crate::target::{CodeFile, FileIdentity, Process, Roles, Setting, Target};
+use crate::technology::{Condition, Source, describe};
 
 /// A process is looked at again after this long, in case its loader found other files than pltrace expected.
 const SECOND_LOOK_NANOS: i64 = 200_000_000;
@@ -26,6 +28,8 @@ pub struct Attached {
     pub programs: Vec<Program>,
     /// The patterns that are expected in a program that has yet to be started, with what to say if none is.
     pub awaited: Vec<(usize, Diagnostic)>,
+    /// The paths of `--exe`, each with the file that it last led to, and its role.
+    pub paths: Vec<(PathBuf, FileIdentity, Roles)>,
     pub state: State,
 }
 
@@ -33,10 +37,11 @@ pub struct Attached {
 pub struct State {
     has_ended: bool,
     is_detached: bool,
+    last_drain: Time,
     found: HashSet<usize>,
     second_looks: VecDeque<(Time, Novelty)>,
     /// The roles and paths that have had theirs.
-    looked_at: HashSet<(Roles, std::path::PathBuf)>,
+    looked_at: HashSet<(Roles, PathBuf)>,
     blind_spots: Vec<(Time, String)>,
 }
 
@@ -49,10 +54,10 @@ impl Attached {
                 format!("a target started {path} with other rights, and the kernel then drops its probes"),
             ));
         }
-        let is_known = |(file, roles): (&crate::target::FileIdentity, &Roles)| {
+        let is_known = |(file, roles): (&FileIdentity, &Roles)| {
             Some((file.inode, file.size)) == novelty.executable && novelty.roles & !roles == 0
         };
-        if self.resolver.known.iter().any(is_known) {
+        if self.resolver.known.iter().any(is_known) || novelty.executable.is_some() && is_held(novelty.pid) {
             return Ok(());
         }
         let Some(program) = self.program_after(novelty) else {
@@ -65,6 +70,32 @@ impl Attached {
                 .push_back((Time::from_nanos(clock::now().nanos + SECOND_LOOK_NANOS), novelty.clone()));
         }
         self.add_late(program, novelty)
+    }
+
+    /// Takes in the executables that have replaced those of `--exe`.
+    fn follow_paths(&mut self) -> Result<()> {
+        for position in 0..self.paths.len() {
+            let (path, known, role) = self.paths[position].clone();
+            if !path.metadata().is_ok_and(|metadata| known.inode != metadata.ino()) {
+                continue;
+            }
+            let Ok(target) = Target::of_file(&path).map(|target| Target { role, ..target }) else { continue };
+            if Lease::take(&target.files[0].file)
+                .is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
+            {
+                continue;
+            }
+            let reason = format!(
+                "{} was replaced, and the new program was probed only a moment later",
+                Printable(&path.to_string_lossy())
+            );
+            self.paths[position].1 = target.files[0].identity;
+            self.state.blind_spots.push((self.state.last_drain, reason.clone()));
+            self.add(Program::of(&target), self.state.last_drain)?;
+            self.probes.include(&target)?;
+            self.state.blind_spots.push((clock::now(), reason));
+        }
+        Ok(())
     }
 
     /// What the process has loaded, if it is still there, and what it is bound to load.
@@ -95,7 +126,7 @@ impl Attached {
 
     /// The program has been running, so whatever is probed only now has been missed.
     fn add_late(&mut self, program: Program, novelty: &Novelty) -> Result<()> {
-        let is_known = |file: &crate::target::CodeFile| {
+        let is_known = |file: &CodeFile| {
             self.resolver.known.get(&file.identity).is_some_and(|roles| program.roles & !roles == 0)
         };
         if program.files.iter().all(is_known) {
@@ -134,6 +165,12 @@ impl Attached {
     }
 }
 
+/// Whether `run` holds it at its `exec`, and will hand it to [`Source::adopt`].
+fn is_held(pid: u32) -> bool {
+    let status = procfs::process::Process::new(pid as i32).and_then(|process| process.status());
+    status.is_ok_and(|status| status.tracerpid as u32 == std::process::id())
+}
+
 fn running(novelty: &Novelty) -> Option<Program> {
     let (files, setting) = Process::find(novelty.pid).and_then(|process| process.inspect()).ok()?;
     Some(Program { files, setting, roles: novelty.roles })
@@ -148,7 +185,13 @@ impl Source for Attached {
         self.probes.wake_descriptor()
     }
 
-    fn drain(&mut self, lane: &mut Lane) -> Result<()> {
+    fn drain(&mut self, lane: &mut Lane) -> Result<Condition> {
+        self.follow_paths()?;
+        let is_in_the_way = self.probes.hold_up_a_writer();
+        if is_in_the_way {
+            let reason = "a probed file is about to be overwritten, so pltrace lets go of it and stops";
+            self.state.blind_spots.push((clock::now(), reason.into()));
+        }
         let (decoder, layouts) = (&mut self.decoder, &self.resolver.planner.layouts);
         let watermark = self
             .probes
@@ -181,13 +224,13 @@ impl Source for Attached {
         }
         if let Some(watermark) = watermark {
             lane.advance(watermark.time, watermark.lost);
-            self.state.has_ended = !watermark.has_targets;
+            (self.state.has_ended, self.state.last_drain) = (!watermark.has_targets, watermark.time);
         }
-        Ok(())
-    }
-
-    fn has_targets(&self) -> bool {
-        !self.state.has_ended
+        Ok(match self.state.has_ended {
+            true => Condition::Ended,
+            false if is_in_the_way => Condition::MustDetach,
+            false => Condition::Watching,
+        })
     }
 
     fn awaits_programs(&self) -> bool {

@@ -18,7 +18,7 @@ pub enum Location {
 
 impl Location {
     pub fn optimised_out() -> Self {
-        Self::Unavailable("was optimised out at this point")
+        Self::Unavailable("was optimised out at this point; leave it out, or build with less optimisation")
     }
 
     pub fn vector_register() -> Self {

@@ -85,6 +85,12 @@ impl Resolved for Planned {
             decoder: Default::default(),
             programs,
             awaited,
+            paths: targets
+                .iter()
+                .filter_map(|target| {
+                    Some((target.given_path.clone()?, target.files[0].identity, target.role))
+                })
+                .collect(),
             state: Default::default(),
         }))
     }

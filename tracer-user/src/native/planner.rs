@@ -60,6 +60,22 @@ impl Request<'_> {
             .filter_map(|captured| if let Captured::EntryText(text) = captured { Some(text) } else { None })
     }
 
+    pub fn unless_stale(self) -> Result<Self, Vec<Diagnostic>> {
+        let SpotKind::Inside { stores, .. } = &self.spot.kind else { return Ok(self) };
+        if !self.fetches().any(|fetch| stores.could_change(fetch)) {
+            return Ok(self);
+        }
+        let reason = format!(
+            "reads memory that can be out of date at {}, where the optimiser may have put a store off",
+            self.spot.description
+        );
+        Err(vec![
+            self.wanted
+                .error(&reason)
+                .help("read it in a function that is not inlined, or build with less optimisation"),
+        ])
+    }
+
     /// The entry of its function, if it is that or the function's return.
     fn function(&self) -> Option<Address> {
         matches!(self.spot.kind, SpotKind::Entry { .. }).then_some(self.spot.address)

@@ -183,7 +183,8 @@ impl Resolver {
             let (wanted, sources) = (wanted[pattern], self.spec.sources());
             let request = |Place { spot, function, names }| {
                 let scope = Scope { image, debug_info: info.as_ref(), function, sources, names };
-                Ok(Request { wanted, roles, spot, capture: scope.capture(wanted.event, wanted.source)? })
+                Request { wanted, roles, spot, capture: scope.capture(wanted.event, wanted.source)? }
+                    .unless_stale()
             };
             // The last alternative is the one that has the most to offer, so its errors are the telling ones.
             let first_that_fits = |places: Vec<_>| {

@@ -147,6 +147,9 @@ pub fn not_found(wanted: Wanted, files: &Files) -> Diagnostic {
         format!("there is no {kind} `{subject}`{} in {place}", of_file.unwrap_or_default()),
     );
     match near(&[first]).or_else(|| near(&searched).filter(|_| !first.is_stripped())) {
+        _ if subject.ends_with('>') && !subject.contains("operator") => {
+            error.help("leave out the template's arguments, and choose by the types of the function's")
+        }
         Some(suggestion) => error.help(suggestion),
         None if first.is_stripped() && !is_usdt => {
             error.help("it is stripped, so only its exported functions have names; `pltrace list` shows them")

@@ -60,7 +60,7 @@ impl<'r> Task<'r> {
     pub fn rank(&self) -> u64 {
         match (self, &self.request().spot.kind) {
             (Self::Return { .. }, _) => u64::MAX,
-            (_, SpotKind::Inside { rank }) => 1 + rank,
+            (_, SpotKind::Inside { rank, .. }) => 1 + rank,
             (_, SpotKind::Usdt { .. }) => u64::MAX - 1,
             _ => 0,
         }

@@ -4,7 +4,7 @@ mod files;
 mod process;
 mod setting;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use pltrace_monitor::{Printable, Spec};
@@ -26,6 +26,8 @@ pub struct Target {
     /// Its executable, then the libraries that it has loaded.
     pub files: Vec<CodeFile>,
     pub setting: Setting,
+    /// The path that was given for an executable, at which another can come to be.
+    pub given_path: Option<PathBuf>,
     /// pltrace started it, and holds it before its first instruction.
     pub is_held: bool,
 }
@@ -34,7 +36,15 @@ impl Target {
     pub fn of_process(pid: u32) -> Result<Self> {
         let process = Process::find(pid)?;
         let (files, setting) = process.inspect()?;
-        Ok(Self { process: Some(process), component: None, role: 1, files, setting, is_held: false })
+        Ok(Self {
+            process: Some(process),
+            component: None,
+            role: 1,
+            files,
+            setting,
+            given_path: None,
+            is_held: false,
+        })
     }
 
     pub fn of_file(path: &Path) -> Result<Self> {
@@ -52,7 +62,15 @@ impl Target {
             .into_iter()
             .find_map(|pid| Process::find(pid).ok()?.inspect().ok());
         let (files, setting) = running.map_or_else(|| Setting::own().map(|setting| (files, setting)), Ok)?;
-        Ok(Self { process: None, component: None, role: 1, files, setting, is_held: false })
+        Ok(Self {
+            process: None,
+            component: None,
+            role: 1,
+            files,
+            setting,
+            given_path: Some(path.into()),
+            is_held: false,
+        })
     }
 
     pub fn select(selection: &Selection, spec: &Spec) -> Result<Vec<Self>> {

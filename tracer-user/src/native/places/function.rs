@@ -29,9 +29,17 @@ pub fn is_source_file(name: &str) -> bool {
     extension.is_some_and(|extension| ["c", "h", "cc", "cpp", "cxx", "hh", "hpp", "rs"].contains(&extension))
 }
 
-/// The destructor that `delete` calls goes on to the ordinary one.
-fn only_deletes(symbol: &str) -> bool {
-    symbol.starts_with("_Z") && symbol.contains("D0Ev")
+/// A thunk, and the destructor that `delete` calls, go on to the function itself.
+fn only_forwards(symbol: &str) -> bool {
+    symbol.starts_with("_ZT") || symbol.starts_with("_Z") && symbol.contains("D0Ev")
+}
+
+/// Whether a constructor or destructor can leave its work to `part`: its form for a base class, or gcc's shared one.
+fn is_whole_of(whole: &str, part: &str) -> bool {
+    let same = whole.bytes().zip(part.bytes()).take_while(|(left, right)| left == right).count();
+    let kinds = [whole, part].map(|symbol| symbol.as_bytes().get(same.wrapping_sub(1)..=same));
+    matches!(kinds, [Some([b'C' | b'D', outer @ (b'1' | b'2')]), Some([_, inner @ (b'2' | b'4')])] if outer < inner)
+        && whole[same + 1..] == part[same + 1..]
 }
 
 impl<'a> Finder<'a, '_> {
@@ -54,6 +62,28 @@ impl<'a> Finder<'a, '_> {
                 .collect();
             inlined.extend(fresh);
         }
+        let lies_in_its_whole = |copy: &Definition| {
+            let caller = copy.callers().last().and_then(|caller| caller.symbol());
+            caller.zip(copy.symbol()).is_some_and(|(caller, own)| is_whole_of(caller, own))
+        };
+        let is_seen_in_its_part = |copy: &Definition| {
+            let mut parts = copies
+                .iter()
+                .filter(|part| copy.symbol().is_some_and(|whole| is_whole_of(whole, part.symbol.name)));
+            parts.any(|part| {
+                let mut code = copy
+                    .0
+                    .ranges()
+                    .into_iter()
+                    .flat_map(|range| instructions::decode(self.image, &range))
+                    .flatten();
+                code.any(|instruction| instruction.near_branch_target() == part.entry.0)
+            })
+        };
+        inlined
+            .iter_mut()
+            .for_each(|group| group.retain(|copy| !lies_in_its_whole(copy) && !is_seen_in_its_part(copy)));
+        inlined.retain(|group| !group.is_empty());
         self.narrow(pattern, &mut copies, &mut inlined)?;
         let is_exported = symbols.iter().any(|symbol| symbol.is_exported) && !self.image.is_program();
         let is_split = symbols
@@ -68,7 +98,8 @@ impl<'a> Finder<'a, '_> {
             .or_else(|reason| {
                 let message = format!("`{}` in {} {reason}", pattern.function.text, self.image.name);
                 if !is_exported {
-                    let help = "probe a function that calls it, or mark it `__attribute__((noinline))`";
+                    let help =
+                        "probe a function that calls it, or mark it `noinline` (in Rust, `#[inline(never)]`)";
                     return Err(Diagnostic::error(pattern.function.span, message).help(help));
                 }
                 self.warnings.push(
@@ -103,11 +134,11 @@ impl<'a> Finder<'a, '_> {
             .functions()
             .iter()
             .filter_map(|symbol| Some((name.match_symbol(symbol)?.into_owned(), *symbol)));
-        let symbols: Vec<_> = symbols.filter(|(_, symbol)| !only_deletes(symbol.name)).collect();
+        let symbols: Vec<_> = symbols.filter(|(_, symbol)| !only_forwards(symbol.name)).collect();
         let groups = self.info.map(|info| info.inlined_copies(name.last())).unwrap_or_default();
         let groups = groups
             .into_iter()
-            .filter(|group| !group[0].symbol().map_or(group[0].is_wrapper(), only_deletes))
+            .filter(|group| !group[0].symbol().map_or(group[0].is_wrapper(), only_forwards))
             .map(|group| (group[0].0.qualified_name(), group));
         let groups: Vec<_> = groups.filter(|(qualified, _)| name.fits(qualified)).collect();
         let mut meant: Vec<_> = symbols
@@ -181,6 +212,12 @@ impl<'a> Finder<'a, '_> {
         let passes_on =
             |entry: &Address| flows.keys().any(|other| other != entry && flows[entry].goes_to(other.0));
         entries.retain(|entry, symbol| symbol.old_version.is_none() || !passes_on(entry));
+        let parts = entries.clone();
+        entries.retain(|entry, whole| {
+            !parts
+                .iter()
+                .any(|(other, part)| is_whole_of(whole.name, part.name) && flows[entry].goes_to(other.0))
+        });
         let copy = |(&entry, &symbol): (&Address, &Symbol<'a>)| {
             let within = flows.iter().filter(|(other, _)| **other == entry || symbol.is_indirect);
             let loops = within.flat_map(|(_, flow)| flow.graph.jumps_to(entry.0)).map(Address);

@@ -12,6 +12,7 @@ use crate::native::tasks::FRAME;
 use crate::native::x86_64::flow::Flow;
 use crate::native::x86_64::graph::Graph;
 use crate::native::x86_64::instructions::{can_be_probed, written_registers};
+use crate::native::x86_64::stores::PendingStores;
 
 /// A function that has a frame, with all of its pieces.
 pub(super) struct Host<'a> {
@@ -20,7 +21,7 @@ pub(super) struct Host<'a> {
 }
 
 /// The instructions that one occurrence can be seen at, each with the point before it.
-pub(super) struct Run<'a>(Vec<(Instruction, Point<'a>)>);
+pub(super) struct Run<'a>(Vec<(Instruction, Point<'a>)>, PendingStores);
 
 impl<'a> Finder<'a, '_> {
     /// None if the linker discarded it.
@@ -57,12 +58,15 @@ impl<'a> Finder<'a, '_> {
                 if address == start { view } else { 0 },
             )
         };
-        Run(host
-            .graph
-            .quiet_run(start)
-            .into_iter()
-            .map(|instruction| (instruction, point(instruction.ip())))
-            .collect())
+        let stores = host
+            .definition
+            .is_optimised()
+            .then(|| PendingStores::after(&host.graph, start, point(start).frame.as_ref()));
+        let instructions = host.graph.quiet_run(start).into_iter();
+        Run(
+            instructions.map(|instruction| (instruction, point(instruction.ip()))).collect(),
+            stores.unwrap_or_default(),
+        )
     }
 }
 
@@ -72,7 +76,8 @@ impl<'a> Run<'a> {
         let probeable = self.0.iter().enumerate().filter(|(_, (instruction, _))| can_be_probed(instruction));
         probeable.map(move |(position, (instruction, _))| {
             // One that was put off comes before those that begin there.
-            let kind = SpotKind::Inside { rank: if position == 0 { 1 + rank } else { 0 } };
+            let kind =
+                SpotKind::Inside { rank: if position == 0 { 1 + rank } else { 0 }, stores: self.1.clone() };
             (position, Spot { address: Address(instruction.ip()), kind, description: description.into() })
         })
     }
@@ -93,7 +98,15 @@ impl<'a> Run<'a> {
 impl Host<'_> {
     /// Where a region begins that the compiler has not marked, if its instructions prove that.
     pub fn sole_way_into(&self, lines: &Lines, is_inside: impl Fn(u64) -> bool) -> Result<u64, &'static str> {
-        let [start] = self.graph.ways_into(&is_inside)[..] else {
+        // The padding before a loop counts as the loop's first statement, but runs only once.
+        let is_padding = |address| {
+            self.graph
+                .instructions
+                .get(&address)
+                .is_some_and(|instruction| instruction.mnemonic() == iced_x86::Mnemonic::Nop)
+        };
+        let is_inside = |address| is_inside(address) && !is_padding(address);
+        let [start] = self.graph.ways_into(is_inside)[..] else {
             return Err("its code is entered at several places");
         };
         let position = |address| lines.at(address).map(|row| (row.file, row.line, row.column));

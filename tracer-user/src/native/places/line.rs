@@ -61,6 +61,9 @@ impl<'a> Finder<'a, '_> {
             };
             let own: Vec<_> = rows.iter().filter(is_own).copied().collect();
             for (scope, address, view) in starts_in(&host, lines, &own)? {
+                if repeats_itself(&host, lines, own[0], address) {
+                    return Err("its code begins inside its own loop");
+                }
                 let (run, [visible, hidden]) = (self.run(&host, address, view), scope.variables(address));
                 let place = |(position, spot)| {
                     let describe = |variable: &crate::native::dwarf::Entry<'a>| {
@@ -96,6 +99,24 @@ impl<'a> Finder<'a, '_> {
         }
         Ok(places)
     }
+}
+
+/// Whether `start` lies in a loop that the line itself closes.
+fn repeats_itself(Host { graph, definition }: &Host, lines: &Lines, line: &Row, start: u64) -> bool {
+    let number =
+        |address| lines.at(address).filter(|row| lines.path(row) == lines.path(line)).map(|row| row.line);
+    let is_earlier = |address| {
+        number(address).is_some_and(|number| (1..line.line).contains(&number))
+            && definition.inlined_at(address).len() == definition.inlined_at(start).len()
+    };
+    graph.forward([start], |address| !is_earlier(address)).into_iter().any(|address| {
+        let Some(jump) = graph.instructions.get(&address) else { return false };
+        let head = jump.near_branch_target();
+        graph.jumps_to(head).any(|from| from == address)
+            && (head..=address).contains(&start)
+            && number(address) == Some(line.line)
+            && graph.forward([head], |address| !is_earlier(address)).contains(&start)
+    })
 }
 
 /// Each start, with the function or the inlined copy whose line it is.

@@ -16,6 +16,7 @@ pub use self::usdt::usdt_type;
 use super::capture::Operand;
 use super::dwarf::{DebugInfo, Definition};
 use super::elf::{Address, Image};
+use super::x86_64::stores::PendingStores;
 
 /// An instruction at which an event is seen.
 #[derive(Clone)]
@@ -35,6 +36,7 @@ pub enum SpotKind {
     /// Anywhere else. Events at one address go by their rank, and then as they are declared.
     Inside {
         rank: u64,
+        stores: PendingStores,
     },
     Usdt {
         semaphore: Option<Address>,

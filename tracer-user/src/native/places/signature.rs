@@ -21,7 +21,7 @@ use crate::native::x86_64::{abi, entry};
 const MAX_KEPT_STRUCT_BYTES: u64 = 4096;
 
 const DROPPED_RESULT: Location = Location::Unavailable(
-    "may have been optimised out, since the compiler knows every caller; make the function non-static",
+    "may have been optimised out, since the compiler knows every caller; export the function, or in C make it non-static",
 );
 
 impl<'a> Finder<'a, '_> {

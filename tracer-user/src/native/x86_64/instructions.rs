@@ -62,7 +62,7 @@ pub fn can_be_probed(instruction: &Instruction) -> bool {
         && !matches!(instruction.mnemonic(), Syscall | Sysenter | Pushfq | Popfq | Iretq)
 }
 
-fn writes(access: OpAccess) -> bool {
+pub fn writes(access: OpAccess) -> bool {
     !matches!(access, OpAccess::None | OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess)
 }
 

@@ -7,3 +7,4 @@ pub mod graph;
 pub mod instructions;
 pub mod operands;
 pub mod prologue;
+pub mod stores;

@@ -10,6 +10,7 @@ extern crate alloc;
 
 mod arithmetic;
 mod code;
+mod compute;
 mod escape;
 mod evaluate;
 mod map;
@@ -21,6 +22,7 @@ mod value;
 
 pub use arithmetic::{Binary, Comparison, Fault, MAX_TEXT_BYTES, Unary};
 pub use code::{Code, Context, Effect, Op, Operand, Path, Variable};
+pub use compute::Surroundings;
 pub use escape::{Printable, text_from_bytes};
 pub use evaluate::{Evaluator, Host, Outcome, Paused};
 pub use map::Map;

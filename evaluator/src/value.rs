@@ -67,6 +67,12 @@ pub enum Unreadable {
     Lost,
     #[error("only the running program can answer")]
     NoAnswer,
+    #[error("its object has no such field or element")]
+    NoField,
+    #[error("it is null, or of another type than the spec needs")]
+    WrongType,
+    #[error("it is a lambda, which its own code cannot name")]
+    Lambda,
 }
 
 impl Value {

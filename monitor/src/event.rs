@@ -1,10 +1,10 @@
 //! Events: what a spec declares, and what a monitor is fed.
 
-use pltrace_evaluator::{Time, Value};
+use pltrace_evaluator::{Object, Time, Value};
 use smol_str::SmolStr;
 
-use crate::Span;
 use crate::syntax::ast::{Expression, Source};
+use crate::{Extraction, Span};
 
 /// One of a spec's events. Find it with [`Spec::event`](crate::Spec::event).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -29,6 +29,8 @@ pub struct EventType {
     /// The declared parameters, then the fields that rules read from them.
     pub parameters: Vec<Parameter>,
     pub sources: Vec<Source>,
+    /// By source, for those whose `where` and `when` are in the language of rules.
+    pub extractions: Vec<Option<Extraction>>,
     /// False for `$end`, `$exit` and clock events.
     pub is_declared: bool,
     /// Some rule emits it.
@@ -123,6 +125,8 @@ pub enum Input<'a> {
     Point(Time, u64),
     /// Events are missing here: this many, if that is known.
     Gap(Time, Option<u64>),
+    /// No later input names this object, so the instances that then cannot report are freed.
+    Death(Time, Object),
 }
 
 impl Input<'_> {
@@ -130,7 +134,11 @@ impl Input<'_> {
     pub(crate) fn time(&self) -> Time {
         match *self {
             Self::Event(event) => event.stamp.time,
-            Self::Undeclared(time) | Self::Time(time) | Self::Point(time, _) | Self::Gap(time, _) => time,
+            Self::Undeclared(time)
+            | Self::Time(time)
+            | Self::Point(time, _)
+            | Self::Gap(time, _)
+            | Self::Death(time, _) => time,
         }
     }
 }

@@ -22,6 +22,7 @@ mod compile;
 mod diagnostic;
 mod engine;
 mod event;
+mod extraction;
 pub mod limits;
 mod model;
 mod monitor;
@@ -34,10 +35,12 @@ mod usage;
 
 pub use diagnostic::{Diagnostic, Location, Sources, Span, near_names, plural, quoted_list};
 pub use event::{Event, EventId, EventType, Input, Parameter, Stamp, ValueType};
+pub use extraction::{Extraction, Formula, Read, Step};
 pub use monitor::{Ending, Indexing, LimitExceeded, Monitor, Options, SendError, Summary, Verdict};
 pub use observer::{Action, Log, Observer, PastEvent, Question, Violation};
 pub use pltrace_evaluator::{
-    Binary, Comparison, Effect, Object, Printable, Process, Text, Time, Unreadable, Value, text_from_bytes,
+    Binary, Comparison, Effect, Evaluator, Object, Printable, Process, Text, Time, Unreadable, Value,
+    text_from_bytes,
 };
 pub use spec::{BroadRule, Intervention, Spec, SpecError};
 pub use state_machine::{MachineError, MachineMonitor, Match, StateMachine};

@@ -14,6 +14,8 @@ struct Generator {
     names: usize,
     /// One scope with few rules, so that most events take the short ways.
     is_sparse: bool,
+    /// The arguments are objects, which cannot be compared with numbers.
+    has_objects: bool,
 }
 
 /// What a rule may refer to, and whether it may reach outside its instance.
@@ -42,7 +44,7 @@ impl Generator {
         while arguments.len() < arity {
             arguments.push(match self.random.u8(..10) {
                 0..7 if !context.keys.is_empty() => self.pick(&context.keys),
-                7 => self.random.u8(..2).to_string(),
+                7 if !self.has_objects => self.random.u8(..2).to_string(),
                 _ => "_".into(),
             });
         }
@@ -65,8 +67,8 @@ impl Generator {
 
     fn value(&mut self, context: &Context) -> String {
         match self.random.u8(..10) {
-            0 if !context.keys.is_empty() => self.pick(&context.keys),
-            3..6 if context.names_argument => {
+            0 if !context.keys.is_empty() && !self.has_objects => self.pick(&context.keys),
+            3..6 if context.names_argument && !self.has_objects => {
                 self.pick(&["v".into(), format!("m{}[v]", context.variables[context.variables.len() - 1])])
             }
             1 => format!("size(m{})", self.pick(&context.variables)),
@@ -141,7 +143,7 @@ impl Generator {
         if self.random.bool() {
             text += &self.automaton(&context);
         }
-        if !context.is_sliced && context.required.is_empty() {
+        if !context.is_sliced && context.required.is_empty() && (!self.has_objects || self.random.bool()) {
             text += &format!("rules {{ note(n) \\ n == {} -> violation(n); }}\n", self.value(&context));
         }
         for _ in 0..if context.is_sliced || self.is_sparse || depth == 2 {
@@ -191,8 +193,35 @@ fn trace(seed: u64) -> Vec<String> {
     (0..10).map(|part| (0..8).map(|step| line(8 * part + step)).collect()).collect()
 }
 
-fn violations(spec: &Spec, options: Options, in_batches: bool, seed: u64) -> Vec<Violation> {
-    let parts = trace(seed);
+/// The same events about a few objects at a time, each of which is replaced when it dies.
+fn trace_with_deaths(seed: u64) -> Vec<String> {
+    let (mut random, mut living, mut born) = (Rng::with_seed(seed), [1, 2, 3], 3);
+    let object =
+        |address: i32| format!(r#"{{"$object":{{"address":{address},"pid":1,"host":0,"epoch":0}}}}"#);
+    let mut line = |step: i32| {
+        if random.u8(..6) == 0 {
+            born += 1;
+            return format!(
+                "{{\"$died\":{}}}\n",
+                object(std::mem::replace(&mut living[random.usize(..3)], born))
+            );
+        }
+        let (name, arity) = EVENTS[random.usize(..EVENTS.len())];
+        let fields = ["p", "q", "r"][..arity]
+            .iter()
+            .map(|name| format!(r#","{name}":{}"#, object(living[random.usize(..3)])));
+        format!(r#"{{"event":"{name}","time":{}{}}}"#, 1 + step / 3, fields.collect::<String>()) + "\n"
+    };
+    (0..10).map(|part| (0..8).map(|step| line(8 * part + step)).collect()).collect()
+}
+
+/// With the instances that were left.
+fn violations(
+    spec: &Spec,
+    options: Options,
+    in_batches: bool,
+    parts: Vec<String>,
+) -> (Vec<Violation>, usize) {
     let chain = |all: Box<dyn Read>, part| Box::new(all.chain(std::io::Cursor::new(part))) as Box<dyn Read>;
     let reader = parts.into_iter().fold(Box::new(std::io::empty()) as _, chain);
     let mut trace = Trace::new(spec, reader, &Format::JsonLines.into()).unwrap();
@@ -203,8 +232,9 @@ fn violations(spec: &Spec, options: Options, in_batches: bool, seed: u64) -> Vec
             false => batch.inputs().for_each(|input| monitor.apply(&input).unwrap()),
         }
     }
+    let left = monitor.live_instances();
     monitor.finish(Ending::Complete);
-    monitor.into_observer()
+    (monitor.into_observer(), left)
 }
 
 fn assert_agree(left: &[Violation], right: &[Violation], with_history: bool, case: &str) {
@@ -225,18 +255,47 @@ fn the_strategies_agree() {
     for seed in 0..seeds {
         let declarations = "events { a(p); b(p); c(p, q); d(p, q); e(p, q, r); f(); note(n); }\n";
         let text = declarations.to_owned()
-            + &Generator { random: Rng::with_seed(seed), names: 0, is_sparse: seed % 3 > 0 }
-                .body(Context::default(), 0);
+            + &Generator {
+                random: Rng::with_seed(seed),
+                names: 0,
+                is_sparse: seed % 3 > 0,
+                has_objects: false,
+            }
+            .body(Context::default(), 0);
         // A random `foreach` may leave a key unused.
         let Ok(spec) = Spec::parse(&text) else { continue };
         let options = Options { joined_late: seed % 4 == 0, ..Options::default() };
-        let (fast, case) = (violations(&spec, options, false, seed), format!("seed {seed}:\n{text}"));
-        assert_agree(&fast, &violations(&spec, options, true, seed), true, &case);
+        let (fast, case) =
+            (violations(&spec, options, false, trace(seed)).0, format!("seed {seed}:\n{text}"));
+        assert_agree(&fast, &violations(&spec, options, true, trace(seed)).0, true, &case);
         // The plain strategy shows an instance even the events that cannot affect it, so its histories differ.
-        let plain = violations(&spec, Options { indexing: Indexing::Plain, ..options }, false, seed);
+        let plain = violations(&spec, Options { indexing: Indexing::Plain, ..options }, false, trace(seed)).0;
         assert_agree(&fast, &plain, false, &case);
         telling += u64::from(!fast.is_empty());
         shared += u64::from(spec.warnings().iter().all(|warning| !warning.message.contains("whole trace")));
     }
     assert!(telling > seeds / 4 && shared > seeds / 2, "{telling} and {shared} of {seeds}");
+}
+
+#[test]
+fn freeing_the_instances_of_dead_objects_changes_no_verdict() {
+    let seeds = std::env::var("PLTRACE_SEEDS").map_or(4000, |seeds| seeds.parse().unwrap());
+    let mut telling = 0;
+    for seed in 0..seeds {
+        let mut generator =
+            Generator { random: Rng::with_seed(seed), names: 0, is_sparse: seed % 3 > 0, has_objects: true };
+        let text = "events { a(p); b(p); c(p, q); d(p, q); e(p, q, r); f(); note(n); }\n".to_owned()
+            + &generator.body(Context::default(), 0);
+        let Ok(spec) = Spec::parse(&text) else { continue };
+        let (options, parts) =
+            (Options { joined_late: seed % 4 == 0, ..Options::default() }, trace_with_deaths(seed));
+        let immortal = parts
+            .iter()
+            .map(|part| part.split_inclusive('\n').filter(|line| !line.contains("$died")).collect());
+        let (kept, all) = violations(&spec, options, false, immortal.collect());
+        let (freed, left) = violations(&spec, options, seed % 2 == 0, parts);
+        assert_agree(&freed, &kept, false, &format!("seed {seed}:\n{text}"));
+        telling += u64::from(left < all && !kept.is_empty());
+    }
+    assert!(telling > seeds / 10, "{telling} of {seeds}");
 }

@@ -157,10 +157,12 @@ fn what_optimised_code_cannot_show() {
     let scratch = Scratch::new();
     let code = "int balance; volatile int left;
         static void deposit(int sum) { balance += sum; }
-        int main(int count, char **words) { deposit(count); deposit(count + 1); USE(words);
+        PROBED void count_down(int count) {
+            __builtin_puts(\"down\");
             while (count > 0)
                 count -= 2, left = count;
-        }";
+        }
+        int main(int count, char **words) { deposit(count); deposit(count + 1); USE(words); }";
     let explain = |flags: &str, event: &str| {
         let spec = scratch.write("spec.plv", format!("events {{ {event} }}"));
         let program =
@@ -170,5 +172,5 @@ fn what_optimised_code_cannot_show() {
     let before = "e(before) = { deposit() } where { before := balance; }";
     assert_refused(&explain("gcc -g -O2", before), &["can be out of date at its inlined copy in main"]);
     assert!(explain("gcc -g -O0", before).status.success());
-    assert_refused(&explain("gcc -g -O2", "e() = { at \"bank.c\":5 }"), &["inside its own loop"]);
+    assert_refused(&explain("clang -g -O0", "e() = { at \"bank.c\":6 }"), &["inside its own loop"]);
 }

@@ -115,6 +115,8 @@ pub struct Frame {
     pub slots: [u64; SLOTS],
     /// A bit for each slot.
     pub faulted: u64,
+    /// The process id in the high half, and the thread id in the low. Finding them can take a loop, so it is done once.
+    pub ids: u64,
     /// The position of the next operation.
     pub next: u32,
 }

@@ -82,6 +82,7 @@ fn probe(context: ProbeContext) -> u32 {
                 return 0;
             }
         }
+        (*frame).ids = current_ids();
         bpf_loop(MAX_STEPS, run_one as *mut c_void, frame.cast(), 0);
     }
     0
@@ -90,11 +91,14 @@ fn probe(context: ProbeContext) -> u32 {
 /// As the body of `bpf_loop`, the interpreter is verified once rather than once for each step.
 #[inline(never)]
 extern "C" fn run_one(_: u64, frame: &mut Frame) -> u64 {
-    let goes_on = OPS.get(frame.next).is_some_and(|op| step(op, frame, &mut CurrentThread));
+    let mut thread = CurrentThread { ids: frame.ids };
+    let goes_on = OPS.get(frame.next).is_some_and(|op| step(op, frame, &mut thread));
     (!goes_on).into()
 }
 
-struct CurrentThread;
+struct CurrentThread {
+    ids: u64,
+}
 
 /// # Safety
 /// `to` must have room for `bytes`.
@@ -117,9 +121,11 @@ fn length(with_nul: i64) -> u64 {
     (with_nul as u64).saturating_sub(1)
 }
 
-#[inline(always)]
-fn call(function: u32, stack: u64) -> Call {
-    Call { stack, pid: (current_ids() >> 32) as u32, function }
+impl CurrentThread {
+    #[inline(always)]
+    fn call(&self, function: u32, stack: u64) -> Call {
+        Call { stack, pid: (self.ids >> 32) as u32, function }
+    }
 }
 
 impl Machine for CurrentThread {
@@ -159,7 +165,7 @@ impl Machine for CurrentThread {
 
     #[inline(always)]
     fn thread(&mut self) -> u64 {
-        current_ids()
+        self.ids
     }
 
     #[inline(always)]
@@ -169,7 +175,7 @@ impl Machine for CurrentThread {
 
     #[inline(always)]
     fn emit_few(&mut self, kind: u16, word: impl Fn(usize) -> Word) {
-        send(kind.into(), current_ids(), 8 * FEW_VALUES, Priority::Event, |body| {
+        send(kind.into(), self.ids, 8 * FEW_VALUES, Priority::Event, |body| {
             (0..FEW_VALUES).fold(0, |faulted, position| {
                 let (value, is_faulted) = word(position);
                 // SAFETY: the record has room for these values.
@@ -181,7 +187,7 @@ impl Machine for CurrentThread {
 
     #[inline(always)]
     fn emit(&mut self, frame: &Frame, kind: u16) {
-        send(kind.into(), current_ids(), 8 * MAX_VALUES, Priority::Event, |body| {
+        send(kind.into(), self.ids, 8 * MAX_VALUES, Priority::Event, |body| {
             // SAFETY: the record has room for all values.
             (0..MAX_VALUES).for_each(|position| unsafe {
                 body.cast::<u64>().add(position).write(opaque(&frame.slots[FIRST_VALUE + position]))
@@ -192,7 +198,7 @@ impl Machine for CurrentThread {
 
     #[inline(always)]
     fn send_short_string(&mut self, number: u8, address: u64, limit: u64) -> bool {
-        let (ids, most) = (current_ids(), limit.min(SHORT_STRING_BYTES - 1));
+        let (ids, most) = (self.ids, limit.min(SHORT_STRING_BYTES - 1));
         let Some(mut record) = Record::reserve(SHORT_STRING_BYTES as usize, Priority::Event) else {
             return false;
         };
@@ -218,7 +224,7 @@ impl Machine for CurrentThread {
         let room = opaque(
             &[SHORT_STRING_BYTES, 1024].into_iter().find(|&room| length <= room).unwrap_or(MAX_STRING_BYTES),
         );
-        send(STRING + u32::from(number), current_ids(), room as usize, Priority::Event, |body| {
+        send(STRING + u32::from(number), self.ids, room as usize, Priority::Event, |body| {
             match opaque(&length) {
                 _ if address == 0 && !address_is_faulted => NULL_STRING,
                 _ if address_is_faulted || length_is_faulted => UNREADABLE_STRING,
@@ -234,14 +240,14 @@ impl Machine for CurrentThread {
     fn keep(&mut self, frame: &Frame, function: u32, stack: u64, uses_trampoline: bool) {
         let Some(kept) = frame.slots[FIRST_VALUE..].first_chunk::<KEPT_VALUES>() else { return };
         let is_too_deep = uses_trampoline && Task::current().diverted_returns() >= MAX_DIVERTED_RETURNS;
-        if is_too_deep || CALLS.insert(call(function, stack), kept, BPF_ANY.into()).is_err() {
+        if is_too_deep || CALLS.insert(self.call(function, stack), kept, BPF_ANY.into()).is_err() {
             count_loss();
         }
     }
 
     #[inline(always)]
     fn recall(&mut self, frame: &mut Frame, function: u32, stack: u64) -> bool {
-        let call = call(function, stack);
+        let call = self.call(function, stack);
         let Some(kept) = CALLS.get_ptr(call) else { return false };
         for position in 0..KEPT_VALUES {
             // SAFETY: only the thread that runs on this frame touches its entry.
@@ -253,23 +259,23 @@ impl Machine for CurrentThread {
 
     #[inline(always)]
     fn forget(&mut self, function: u32, stack: u64) -> bool {
-        CALLS.remove(call(function, stack)).is_ok()
+        CALLS.remove(self.call(function, stack)).is_ok()
     }
 
     #[inline(always)]
     fn peek(&mut self, function: u32, stack: u64) -> Word {
         // SAFETY: only the thread that runs on this frame touches its entry.
-        CALLS.get_ptr(call(function, stack)).map_or(FAULTED, |kept| (unsafe { (*kept)[0] }, false))
+        CALLS.get_ptr(self.call(function, stack)).map_or(FAULTED, |kept| (unsafe { (*kept)[0] }, false))
     }
 
     #[inline(always)]
     fn plays(&mut self, wanted: u64) -> bool {
-        is_enabled() && roles(current_ids()) & wanted != 0
+        is_enabled() && roles(self.ids) & wanted != 0
     }
 
     #[inline(always)]
     fn send_path(&mut self, address: u64, wanted: u64) {
-        let ids = current_ids();
+        let ids = self.ids;
         // Reading a byte first waits for its page.
         if roles(ids) & wanted != 0 && !self.load(address, 1).1 {
             send_program(LOADING, ids, [roles(ids), 0, 0], |to| {

@@ -139,7 +139,7 @@ fn require_support(spec: &Spec) -> Result<()> {
     let unclaimed =
         sources().filter(|source| !TECHNOLOGIES.iter().any(|technology| technology.claims(&source.pattern)));
     let unclaimed = unclaimed.map(|source| {
-        let kind = if let Pattern::Method = source.pattern { "Java methods" } else { "Erlang" };
+        let kind = if let Pattern::Method(_) = source.pattern { "Java methods" } else { "Erlang" };
         Diagnostic::error(source.span, format!("pltrace cannot take events from {kind}"))
             .help("it probes native programs, and checks any event in a trace")
     });

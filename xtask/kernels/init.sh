@@ -10,6 +10,8 @@ mount -t 9p -o ro,trans=virtio,version=9p2000.L,msize=524288,cache=loose host /h
 mount -t proc none /host/proc
 mount -t sysfs none /host/sys
 mount -t devtmpfs none /host/dev
+mkdir /host/dev/pts
+mount -t devpts none /host/dev/pts
 mount -t tmpfs none /host/run
 cp /tests /busybox /host/run
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/run

@@ -17,6 +17,8 @@ pub(super) struct Events<'a> {
     pub by_name: HashMap<SmolStr, EventId>,
     pub declarations: HashMap<EventId, &'a ast::Event>,
     pub parameter_types: Vec<Vec<Scalar>>,
+    /// By source, through all events.
+    pub read_types: Vec<Vec<Scalar>>,
 }
 
 impl<'a> Checker<'a> {
@@ -58,6 +60,7 @@ impl<'a> Checker<'a> {
             component: None,
             parameters,
             sources: vec![],
+            extractions: vec![],
             is_declared: false,
             is_emitted: false,
         });
@@ -143,11 +146,13 @@ impl<'a> Checker<'a> {
             let error = Diagnostic::error(name.span, message).help("add it to the event's parameters");
             self.diagnostics.push(error.suggest(&name.text, parameters()));
         }
-        let arguments: Vec<_> = match &source.pattern {
-            Pattern::Function(_) | Pattern::Usdt { .. } => source.pattern.arguments().collect(),
-            Pattern::Line { .. } | Pattern::Method | Pattern::Term => return,
+        let receiver = match &source.pattern {
+            Pattern::Function(_) | Pattern::Usdt { .. } => None,
+            Pattern::Method(method) => method.receiver.as_ref(),
+            Pattern::Line { .. } | Pattern::Term => return,
         };
-        let named = || arguments.iter().filter_map(|argument| argument.name.as_ref());
+        let named =
+            || source.pattern.arguments().filter_map(|argument| argument.name.as_ref()).chain(receiver);
         _ = self.distinct_names(named());
         let given: Vec<_> =
             named().chain(source.bindings.iter().map(|(name, _)| name)).map(|name| &*name.text).collect();

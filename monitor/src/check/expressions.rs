@@ -19,7 +19,7 @@ impl Checker<'_> {
     pub(super) fn expression(&mut self, expression: &ast::Expression) -> Check<Typed> {
         self.nested(expression.span, |checker| match checker.is_foreign(expression) {
             true => checker.ask(expression),
-            false => checker.own_expression(expression),
+            false => checker.read(expression).unwrap_or_else(|| checker.own_expression(expression)),
         })
     }
 

@@ -32,7 +32,7 @@ fn split(path: &ast::Expression) -> (&ast::Expression, String) {
 }
 
 /// The same path from another start.
-fn rerooted(path: &ast::Expression, root: ast::Expression) -> ast::Expression {
+pub(super) fn rerooted(path: &ast::Expression, root: ast::Expression) -> ast::Expression {
     let kind = match (&path.kind, step(path)) {
         (ExpressionKind::Field(base, field), _) => {
             ExpressionKind::Field(rerooted(base, root).into(), field.clone())

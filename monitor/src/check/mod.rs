@@ -4,6 +4,7 @@ mod automata;
 mod calls;
 mod events;
 mod expressions;
+mod extractions;
 mod fields;
 mod places;
 mod routines;
@@ -35,12 +36,15 @@ pub(crate) fn check(parsed: &Parsed) -> (Model, Vec<Diagnostic>) {
         map_keys: HashMap::new(),
         rule: RuleContext::default(),
         frame: Frame::default(),
+        reads: None,
         size: 0,
         depth: 0,
     };
     checker.declare_events(&parsed.root);
     checker.scope(&parsed.root, None);
+    checker.extractions();
     checker.settle_types();
+    checker.settle_reads();
     (checker.model, checker.diagnostics)
 }
 
@@ -63,6 +67,8 @@ struct Checker<'a> {
     map_keys: HashMap<(VariableId, usize, usize), Scalar>,
     rule: RuleContext,
     frame: Frame,
+    /// Present while a Java source is checked.
+    reads: Option<extractions::Reads>,
     size: usize,
     depth: usize,
 }

@@ -1,9 +1,11 @@
 //! From the [`Model`] to what the engine runs: code for each rule, and a route for each event.
 
+mod afterlife;
 mod facts;
 mod generate;
 mod lanes;
 mod layout;
+mod possible;
 mod routes;
 pub(crate) mod slicing;
 
@@ -11,7 +13,9 @@ use std::sync::Arc;
 
 use pltrace_evaluator::{Code, Quick, Value};
 
+pub(crate) use self::afterlife::{Afterlife, Remains};
 pub(crate) use self::facts::Facts;
+pub(crate) use self::generate::generate_value;
 pub(crate) use self::lanes::{Lane, TableLane};
 pub(crate) use self::layout::Layout;
 use crate::model::{KeyPattern, KeySet, Model, Test, Trigger};
@@ -44,6 +48,8 @@ pub(crate) struct ScopePlan {
     /// The depth of the outermost scope whose state the rules here read.
     pub shallowest_state_read: u8,
     pub slicing: Option<slicing::SlicePlan>,
+    /// By key. The plain strategy has none, and frees nothing.
+    pub afterlives: Vec<Afterlife>,
 }
 
 /// How to find the instances that agree on some keys.
@@ -124,6 +130,7 @@ impl Program {
             is_forgettable: false,
             shallowest_state_read: 0,
             slicing: None,
+            afterlives: Vec::new(),
         };
         let scopes = (0..model.scopes.len()).map(plan).collect();
         let routes = model.events.iter().map(|_| Vec::new()).collect();
@@ -139,6 +146,10 @@ impl Program {
         // The plain strategy takes no shortcut, so that it can vouch for them all.
         if options.indexing == Indexing::Fast {
             program.add_lanes();
+            for (scope, ScopePlan { layout, afterlives, .. }) in program.scopes.iter_mut().enumerate() {
+                let of = |key| Remains { model: &model, scope, layout, dead: KeySet::only(key) }.afterlife();
+                *afterlives = (0..layout.keys).map(of).collect();
+            }
         }
         program
     }

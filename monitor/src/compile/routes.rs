@@ -143,7 +143,7 @@ impl Program {
 }
 
 /// The events that start an instance. For a `foreach`, that is any that shows all of its keys, even inside.
-fn starting_triggers(model: &Model, id: usize) -> Vec<&Trigger> {
+pub(super) fn starting_triggers(model: &Model, id: usize) -> Vec<&Trigger> {
     let scope = &model.scopes[id];
     match &scope.kind {
         ScopeKind::File | ScopeKind::Sliced => Vec::new(),

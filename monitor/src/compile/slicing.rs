@@ -3,12 +3,11 @@
 //! Variables fall into *facets*, which no rule that omits a key ever mixes. Each facet is sliced on its own:
 //! state per user beside state per file then costs their sum, not their product.
 
-use std::collections::HashMap;
-
-use pltrace_evaluator::{Code, Comparison, Value};
+use pltrace_evaluator::{Code, Comparison};
 
 use super::Layout;
-use crate::model::{Expression, KeySet, Model, Place, Root, Rule, Statement, VariableId};
+use super::possible::Possible;
+use crate::model::{Expression, KeySet, Model, Rule, Statement};
 use crate::usage::Usage;
 
 pub(crate) struct SlicePlan {
@@ -153,34 +152,27 @@ pub(crate) fn rule_needing_replay(model: &Model, id: usize) -> Option<(&Rule, us
         let rules = scope.rules.iter().filter(|rule| omitted_keys(model, id, rule).has(key));
         let outlines: Vec<_> =
             rules.map(|rule| (rule, outline(&rule.body, omitted_keys(model, id, rule)))).collect();
-        let initial = scope.variables.iter().enumerate();
-        let values = initial
-            .map(|(index, variable)| (VariableId { scope: id, index }, vec![variable.initial.clone()]))
-            .collect();
-        let mut keyless = Keyless { key, values, grew: true };
-        while std::mem::take(&mut keyless.grew) {
-            if let Some((rule, _)) = outlines.iter().find(|(_, outline)| keyless.reads_key(outline)) {
-                return Some((*rule, key));
-            }
-        }
-        None
+        let mut possible =
+            Possible::starting_at(id, scope.variables.iter().map(|variable| &variable.initial));
+        possible.find(|possible| {
+            let found = outlines.iter().find(|(_, outline)| Keyless { key, possible }.reads_key(outline));
+            found.map(|(rule, _)| (*rule, key))
+        })
     })
 }
 
 /// What the variables can hold in a slice that no event with `key` has changed.
-struct Keyless {
+struct Keyless<'a> {
     key: usize,
-    /// A variable that is absent can hold anything.
-    values: HashMap<VariableId, Vec<Value>>,
-    grew: bool,
+    possible: &'a mut Possible,
 }
 
-impl Keyless {
+impl Keyless<'_> {
     fn reads_key(&mut self, statements: &[Statement]) -> bool {
         statements.iter().any(|statement| {
             let Statement::If { condition, then, otherwise } = statement else {
                 let usage = Usage::of(std::slice::from_ref(statement));
-                usage.writes.iter().for_each(|(variable, value)| self.write(*variable, value));
+                usage.writes.iter().for_each(|(variable, value)| self.possible.write(*variable, value));
                 return usage.keys.has(self.key);
             };
             let conjuncts = if let Expression::All(conjuncts) = condition {
@@ -189,7 +181,8 @@ impl Keyless {
                 std::slice::from_ref(condition)
             };
             let reads_key = |conjunct: &Expression| Usage::of_expression(conjunct).keys.has(self.key);
-            let in_branch = match conjuncts.iter().position(|conjunct| self.is_never_true(conjunct)) {
+            let in_branch = match conjuncts.iter().position(|conjunct| self.possible.is_never_true(conjunct))
+            {
                 Some(stop) => {
                     conjuncts[..stop].iter().any(|conjunct| reads_key(conjunct) && !cannot_fault(conjunct))
                 }
@@ -197,37 +190,6 @@ impl Keyless {
             };
             in_branch || self.reads_key(otherwise)
         })
-    }
-
-    fn write(&mut self, variable: VariableId, value: &Option<Value>) {
-        match (self.values.get_mut(&variable), value) {
-            (None, _) => return,
-            (Some(values), Some(value)) if values.contains(value) => return,
-            (Some(values), Some(value)) => values.push(value.clone()),
-            (Some(_), None) => drop(self.values.remove(&variable)),
-        }
-        self.grew = true;
-    }
-
-    fn is_never_true(&self, condition: &Expression) -> bool {
-        let never = |operand: &Expression, comparison: Comparison, other: &Value| match operand {
-            Expression::Read { place: Place { root: Root::State(variable), keys }, .. }
-                if keys.is_empty() =>
-            {
-                self.values.get(variable).is_some_and(|values| {
-                    values.iter().all(|value| comparison.apply(value, other) == Ok(false))
-                })
-            }
-            _ => false,
-        };
-        match condition {
-            Expression::Constant(value) => *value == false.into(),
-            Expression::Not(operand) => never(operand, Comparison::NotEqual, &true.into()),
-            Expression::Compare(comparison, operands) => {
-                matches!(&operands[1], Expression::Constant(value) if never(&operands[0], *comparison, value))
-            }
-            operand => never(operand, Comparison::NotEqual, &false.into()),
-        }
     }
 }
 

@@ -66,6 +66,7 @@ impl Engine {
             Input::Time(_) => {}
             Input::Point(_, point) => self.run.point = point,
             Input::Gap(_, lost) => self.run.lose(lost),
+            Input::Death(_, object) => self.scopes.bury(object.into(), &self.program, &mut self.run),
         }
         Ok(())
     }

@@ -87,6 +87,19 @@ impl Table {
         }
     }
 
+    /// Whether any of them passes a test.
+    pub fn any(&self, lookup: Lookup, key: Key, passes: impl FnMut(Row) -> bool) -> bool {
+        let mut selected = Vec::new();
+        self.select(lookup, key, &mut selected);
+        selected.into_iter().any(passes)
+    }
+
+    /// [`Self::select`] for keys that no rule need look up by. `keys` is how many the scope has.
+    pub fn select_any(&mut self, key: Key, keys: usize, selected: &mut Vec<Row>) {
+        let lookup = if key.bound == KeySet::first(keys) { Lookup::Exact } else { self.group_by(key.bound) };
+        self.select(lookup, key, selected);
+    }
+
     #[cold]
     fn scan(&self, keys: KeySet, key: Key) -> Vec<Row> {
         let rows = &self.rows;

@@ -36,8 +36,7 @@ pub enum Pattern {
         arguments: Vec<PatternArgument>,
         library: Option<Name>,
     },
-    /// A Java method. Its text is at the source's span.
-    Method,
+    Method(MethodPattern),
     /// An Erlang message or call. Its text is at the source's span.
     Term,
 }
@@ -49,7 +48,7 @@ impl Pattern {
             Self::Function(FunctionPattern { library, .. })
             | Self::Line { library, .. }
             | Self::Usdt { library, .. } => library.as_ref(),
-            Self::Method | Self::Term => None,
+            Self::Method(_) | Self::Term => None,
         }
     }
 
@@ -58,6 +57,9 @@ impl Pattern {
         let (arguments, result) = match self {
             Self::Function(function) => (&function.arguments[..], function.returning.as_ref()),
             Self::Usdt { arguments, .. } => (&arguments[..], None),
+            Self::Method(method) => {
+                (&method.arguments[..], method.returning.as_ref().or(method.throwing.as_ref()))
+            }
             _ => (&[][..], None),
         };
         arguments.iter().chain(result)
@@ -73,11 +75,26 @@ pub struct FunctionPattern {
     pub returning: Option<PatternArgument>,
 }
 
+/// A Java method or constructor.
+#[derive(Clone, Debug)]
+pub struct MethodPattern {
+    /// Absent for any class.
+    pub class: Option<Name>,
+    pub receiver: Option<Name>,
+    /// Absent for a constructor.
+    pub method: Option<Name>,
+    pub arguments: Vec<PatternArgument>,
+    /// It ends in `...`.
+    pub has_rest: bool,
+    pub returning: Option<PatternArgument>,
+    pub throwing: Option<PatternArgument>,
+}
+
 #[derive(Clone, Debug)]
 pub struct PatternArgument {
     /// Absent for `_`, and for a bare type.
     pub name: Option<Name>,
-    /// The C type, as written.
+    /// The C type as written, or the Java type without its type arguments.
     pub written_type: Option<Name>,
     pub span: Span,
 }

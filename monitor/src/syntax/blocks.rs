@@ -142,7 +142,7 @@ impl Parser<'_> {
         let parameters = self.parameters()?;
         let mut sources = Vec::new();
         while self.eat(if sources.is_empty() { "=" } else { "|" }) {
-            sources.push(self.source()?);
+            sources.push(self.source(&parameters)?);
         }
         let words =
             self.tokens[start..self.position].iter().map(|token| token.text).filter(|&text| text != ";");

@@ -5,6 +5,7 @@ mod blocks;
 mod expressions;
 mod files;
 mod lexer;
+mod methods;
 mod parser;
 mod patterns;
 mod statements;

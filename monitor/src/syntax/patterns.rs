@@ -15,15 +15,15 @@ pub(super) fn is_c_type_word(word: &str) -> bool {
 }
 
 impl Parser<'_> {
-    pub fn source(&mut self) -> Parse<Source> {
+    pub fn source(&mut self, parameters: &[Parameter]) -> Parse<Source> {
         self.expect("{")
             .map_err(|error| error.help("a pattern stands in braces: `{ function(argument) }`"))?;
         let start = self.peek().span;
-        let pattern = self.pattern()?;
+        let pattern = self.pattern(parameters)?;
         let mut source = Source { pattern, span: self.span_from(start), bindings: Vec::new(), filter: None };
         self.eat(";");
         self.expect("}").map_err(|error| {
-            error.suggest(self.peek().text, ["uponReturning", "in"]).help_if(
+            error.suggest(self.peek().text, ["uponReturning", "uponThrowing", "in"]).help_if(
                 self.at("where") || self.at("when"),
                 "`where` and `when` come after the pattern's closing brace",
             )
@@ -55,7 +55,7 @@ impl Parser<'_> {
         Ok(())
     }
 
-    fn pattern(&mut self) -> Parse<Pattern> {
+    fn pattern(&mut self, parameters: &[Parameter]) -> Parse<Pattern> {
         let (first, second) = (self.peek(), self.ahead(1));
         let rest = self.tokens[self.position..].iter();
         let mut head: Vec<_> =
@@ -70,9 +70,9 @@ impl Parser<'_> {
         match first.text {
             "at" if second.kind == Kind::String => self.line_pattern(),
             "usdt" if second.kind == Kind::Name => self.usdt_pattern(),
-            "send" | "receive" | "spawn" | "exit" if second.text != "(" => self.foreign(Pattern::Term),
-            _ if has(":") => self.foreign(Pattern::Term),
-            _ if has(".") || self.at_keyword("new") => self.foreign(Pattern::Method),
+            "send" | "receive" | "spawn" | "exit" if second.text != "(" => self.term_pattern(),
+            _ if has(":") => self.term_pattern(),
+            _ if has(".") || self.at_keyword("new") => self.method_pattern(parameters).map(Pattern::Method),
             _ => match head[..] {
                 [] => Err(self.expected("a function's name")),
                 [.., before, name]
@@ -92,8 +92,8 @@ impl Parser<'_> {
         }
     }
 
-    fn foreign(&mut self, pattern: Pattern) -> Parse<Pattern> {
-        self.skip_to_closing_brace().map(|_| pattern)
+    fn term_pattern(&mut self) -> Parse<Pattern> {
+        self.skip_to_closing_brace().map(|_| Pattern::Term)
     }
 
     fn line_pattern(&mut self) -> Parse<Pattern> {

@@ -265,6 +265,12 @@ impl Reader {
             batch.push(Input::Time(batch.time));
         } else if let Some((lost, _)) = line.exactly("$gap") {
             batch.push(Input::Gap(batch.time, number(lost)));
+        } else if let Some(Value::Object(object)) = line
+            .exactly("$died")
+            .and_then(|(text, _)| serde_json::from_slice::<Special>(text).ok())
+            .map(Value::from)
+        {
+            batch.push(Input::Death(batch.time, object));
         } else if let Some(point) = line.exactly("$point").and_then(|(point, _)| number(point)) {
             batch.push(Input::Point(batch.time, point));
         } else {

@@ -31,6 +31,12 @@ pub(super) enum Special {
     Unreadable(Unreadable),
 }
 
+impl From<Object> for Special {
+    fn from(Object { address, process: Process { pid, host, epoch } }: Object) -> Self {
+        Self::Object { address, pid, host, epoch }
+    }
+}
+
 impl From<Special> for Value {
     fn from(special: Special) -> Self {
         match special {
@@ -88,6 +94,13 @@ impl<W: Write> Recorder<W> {
             Input::Gap(time, lost) => {
                 writeln!(self.writer, r#"{{"$gap":{},"time":{time}}}"#, serde_json::json!(lost))
             }
+            Input::Death(time, object) => {
+                writeln!(
+                    self.writer,
+                    r#"{{"$died":{},"time":{time}}}"#,
+                    serde_json::json!(Special::from(object))
+                )
+            }
             // The next stamp, or the final time, fires the same clocks.
             Input::Time(_) => Ok(()),
         }
@@ -103,9 +116,7 @@ impl<W: Write> Recorder<W> {
         for (parameter, value) in event.parameters.iter().zip(arguments) {
             write!(writer, r#","{}":"#, field_name(&parameter.name))?;
             match *value {
-                Value::Object(Object { address, process: Process { pid, host, epoch } }) => {
-                    serde_json::to_writer(&mut *writer, &Special::Object { address, pid, host, epoch })?;
-                }
+                Value::Object(object) => serde_json::to_writer(&mut *writer, &Special::from(object))?,
                 Value::Unreadable(reason) => {
                     serde_json::to_writer(&mut *writer, &Special::Unreadable(reason))?
                 }

@@ -15,7 +15,7 @@ pub struct Wanted<'s> {
 }
 
 pub fn is_native(pattern: &Pattern) -> bool {
-    !matches!(pattern, Pattern::Method | Pattern::Term)
+    !matches!(pattern, Pattern::Method(_) | Pattern::Term)
 }
 
 impl<'s> Wanted<'s> {
@@ -34,7 +34,7 @@ impl<'s> Wanted<'s> {
                 (format!("{}:{}", provider.text, probe.text), probe.span)
             }
             Pattern::Line { file, line, .. } => (format!("{}:{line}", file.text), file.span),
-            Pattern::Method | Pattern::Term => (self.event.name.to_string(), self.source.span),
+            Pattern::Method(_) | Pattern::Term => (self.event.name.to_string(), self.source.span),
         }
     }
 

@@ -23,6 +23,11 @@ pub(super) fn generate(
     generator.finish(end)
 }
 
+/// Code for [`Evaluator::compute`](pltrace_evaluator::Evaluator::compute), from an expression that reads no state.
+pub(crate) fn generate_value(model: &Model, expression: Expression) -> Code {
+    generate(model, &[], 0, &[Statement::Log(expression)], 0)
+}
+
 #[derive(Clone, Copy)]
 struct Label(u32);
 

@@ -1,5 +1,6 @@
 //! Finds the instances that an event concerns, and runs their rules.
 
+mod deaths;
 mod lanes;
 mod lifetime;
 mod lineage;
@@ -30,6 +31,7 @@ pub(super) struct Scopes {
     /// By scope, the next row to consider forgetting.
     sweeps: Vec<Row>,
     selected: Vec<Row>,
+    lingering: deaths::Lingering,
 }
 
 impl Scopes {
@@ -47,6 +49,7 @@ impl Scopes {
                 .collect(),
             sweeps: vec![0; plans.len()],
             selected: Vec::new(),
+            lingering: Default::default(),
         };
         scopes.create(0, 0, Key::in_order(KeySet::default(), &[]), context);
         scopes

@@ -17,7 +17,7 @@ use self::seen::{Age, Seen};
 use self::shared::Shared;
 use super::host::Occurrence;
 use super::instances::{ancestor, may_have_missed_events};
-use super::rows::{Key, Row};
+use super::rows::{Key, Row, Rows};
 use super::run::{Context, Report, Run, Subject};
 use super::table::Table;
 use super::timers::Due;
@@ -106,6 +106,19 @@ impl Slices {
             Strategy::Shared(shared) => shared.close(parent, run),
             Strategy::Replayed(replayed) => replayed.close(parent, run),
         }
+    }
+
+    /// Drops every combination with `key`, unless a slice with it `is_needed`. Returns false only then.
+    pub fn drop_unless(&mut self, key: Key, is_needed: impl Fn(&Rows, Row) -> bool, run: &mut Run) -> bool {
+        let Strategy::Shared(shared) = &mut self.strategy else { return true };
+        let is_kept = shared.trees.iter_mut().any(|tree| {
+            let lookup = tree.table.group_by(key.bound);
+            tree.table.any(lookup, key, |row| is_needed(&tree.table.rows, row))
+        });
+        if !is_kept {
+            self.close(key, run);
+        }
+        !is_kept
     }
 
     /// Notes the keys that an event shows to a rule.
@@ -305,7 +318,7 @@ fn has_findings(run: &Run) -> bool {
     !run.results.findings.is_empty()
 }
 
-/// Removes the rows of `table` that belong to an enclosing instance.
+/// Removes the rows of `table` that have some keys, such as those of an enclosing instance.
 fn remove_under(table: &mut Table, parent: Key, run: &mut Run) {
     let (lookup, mut rows) = (table.group_by(parent.bound), Vec::new());
     table.select(lookup, parent, &mut rows);

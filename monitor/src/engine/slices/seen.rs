@@ -48,7 +48,8 @@ impl Seen {
     }
 
     pub fn close(&mut self, parent: Key, run: &mut Run) {
-        self.tables.iter_mut().for_each(|(_, table)| remove_under(table, parent, run));
+        let having = self.tables.iter_mut().filter(|(keys, _)| keys.covers(parent.bound));
+        having.for_each(|(_, table)| remove_under(table, parent, run));
     }
 
     /// Every instance that agrees with `partial`. Past the limit on instances, the run is stopped instead.

@@ -67,7 +67,7 @@ impl<'a> Finder<'a, '_> {
             Pattern::Function(pattern) => self.function(pattern),
             Pattern::Line { file, line, .. } => self.line(file, *line),
             Pattern::Usdt { provider, probe, arguments, .. } => self.usdt(provider, probe, arguments),
-            Pattern::Method | Pattern::Term => Ok(Vec::new()),
+            Pattern::Method(_) | Pattern::Term => Ok(Vec::new()),
         }
     }
 }

@@ -67,7 +67,8 @@ impl Task {
         }
         let depth: u32 = read(pid + setting!(offsets.pid_level));
         for level in 1..MAX_NAMESPACE_DEPTH + 1 {
-            if level > depth.into() {
+            // Left to itself, the optimiser ends the loop by a bound that Linux 6.1's verifier cannot see.
+            if level > core::hint::black_box(depth).into() {
                 break;
             }
             let namespace: u64 = read(numbers + 16 * level + 8);

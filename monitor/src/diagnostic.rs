@@ -115,7 +115,7 @@ impl Diagnostic {
         Self { help: Some(help.into()), ..self }
     }
 
-    pub(crate) fn help_if(self, applies: bool, help: &str) -> Self {
+    pub fn help_if(self, applies: bool, help: &str) -> Self {
         if applies { self.help(help) } else { self }
     }
 

@@ -3,6 +3,7 @@
 //! A target prints what its calls really were, and the spec must log exactly that.
 //! Checking the run's recording must then give the same results.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -54,7 +55,7 @@ fn run(folder: &Path, build: &str) {
     let (scratch, source) = (Scratch::new(), source_in(folder));
     let build = expected.flags.iter().fold(build.to_owned(), |build, flag| build + " " + flag);
     let program = scratch.compile(&source, &build);
-    verify(&scratch, (&folder.join("spec.plv"), &program), &expected, pltrace());
+    verify(&scratch, (&folder.join("spec.plv"), &[program]), &expected, pltrace());
 }
 
 fn source_in(folder: &Path) -> PathBuf {
@@ -66,7 +67,12 @@ fn source_in(folder: &Path) -> PathBuf {
 }
 
 /// Runs a program under `command`, which is pltrace. The spec must log exactly what the program prints.
-pub fn verify(scratch: &Scratch, (spec, program): (&Path, &Path), expected: &Expected, mut command: Command) {
+pub fn verify(
+    scratch: &Scratch,
+    (spec, program): (&Path, &[impl AsRef<OsStr>]),
+    expected: &Expected,
+    mut command: Command,
+) {
     let (results, recording) = (scratch.path("results"), scratch.path("recording.jsonl"));
     command
         .args(["run", "--format", "json", "--spec"])
@@ -75,10 +81,15 @@ pub fn verify(scratch: &Scratch, (spec, program): (&Path, &Path), expected: &Exp
         .arg(&results)
         .arg("--record")
         .arg(&recording);
-    let output = command.arg("--").arg(program).output().unwrap();
+    let output = command.arg("--").args(program).output().unwrap();
     let complaints = text(&output.stderr);
-    let complaints: Vec<_> =
-        complaints.lines().filter(|line| !line.contains("where the compiler marks no entry")).collect();
+    let complaints: Vec<_> = complaints
+        .lines()
+        .filter(|line| {
+            !line.contains("where the compiler marks no entry")
+                && !line.starts_with("Picked up JAVA_TOOL_OPTIONS")
+        })
+        .collect();
     let results = fs::read_to_string(results).unwrap_or_default();
     assert_eq!((output.status.code(), complaints), (Some(expected.status), vec![]), "{results}");
 

@@ -20,7 +20,7 @@ pub fn folder() -> Option<PathBuf> {
     std::env::var_os("PLTRACE_DEBIAN").map(PathBuf::from)
 }
 
-fn unpacked(path: &str) -> PathBuf {
+pub fn unpacked(path: &str) -> PathBuf {
     folder().expect("PLTRACE_DEBIAN names the folder of the unpacked packages").join(path)
 }
 

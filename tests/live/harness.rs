@@ -91,7 +91,12 @@ impl Process {
 
     /// Starts `calls.c`, and waits until it has loaded its libraries.
     pub fn calls(program: &Path) -> Self {
-        let mut process = Self::start(&mut Command::new(program));
+        Self::when_ready(&mut Command::new(program))
+    }
+
+    /// Starts a target, and waits until it says that it is ready.
+    pub fn when_ready(command: &mut Command) -> Self {
+        let mut process = Self::start(command);
         assert_eq!(process.line(), "ready");
         process
     }
@@ -128,6 +133,12 @@ impl Process {
 
     pub fn send(&mut self, text: &str) {
         self.child.stdin.as_ref().unwrap().write_all(text.as_bytes()).unwrap();
+    }
+
+    /// Sends a line, and returns the next that comes back.
+    pub fn ask(&mut self, line: &str) -> String {
+        self.send(&format!("{line}\n"));
+        self.line()
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -8,6 +8,7 @@ mod checking;
 mod debian;
 mod harness;
 mod inspecting;
+mod java;
 mod loading;
 mod matrix;
 mod processes;
@@ -24,6 +25,7 @@ pub enum Needs {
     Inheritance,
     Redis,
     Debian,
+    Java,
 }
 
 pub fn trial(name: impl Into<String>, needs: Needs, test: impl FnOnce() + Send + 'static) -> Trial {
@@ -35,6 +37,7 @@ pub fn trial(name: impl Into<String>, needs: Needs, test: impl FnOnce() + Send +
             is_root && procfs::KernelVersion::current().unwrap() >= procfs::KernelVersion::new(6, 12, 0)
         }
         Needs::Redis => is_root && redis::folder().is_some(),
+        Needs::Java => is_root && debian::folder().is_some() && java::homes().is_some(),
         Needs::Debian => is_root && debian::folder().is_some(),
     };
     let run = move || {
@@ -64,6 +67,7 @@ fn main() {
         checking::trials(),
         redis::trials(),
         debian::trials(),
+        java::trials(),
     ];
     libtest_mimic::run(&Arguments::from_args(), trials.into_iter().flatten().collect()).exit();
 }

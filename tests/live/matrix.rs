@@ -98,7 +98,7 @@ fn run(flags: &str, packaging: &str, steps: &[&str]) {
         command.env("DEBUGINFOD_URLS", serve(std::fs::read(scratch.path("calls.debug")).unwrap()));
         command.env("DEBUGINFOD_CACHE_PATH", scratch.path("cache")).env("NO_PROXY", "127.0.0.1");
     }
-    verify(&scratch, (&scratch.path("spec.plv"), &scratch.path("calls")), &Expected::default(), command);
+    verify(&scratch, (&scratch.path("spec.plv"), &[scratch.path("calls")]), &Expected::default(), command);
 }
 
 /// Answers one request for debug information, and returns its own address.

@@ -35,7 +35,7 @@ pub enum Command {
     Check(Check),
     /// Show where each event is probed, how its values are fetched and what it costs, without attaching
     Explain(Explain),
-    /// Show the functions, structs and USDT probes of a program or a library
+    /// Show the functions, structs and USDT probes of a program or a library, or the methods and fields of a JVM or a jar
     #[command(override_usage = "pltrace list [OPTIONS] <FILE | --pid PID> [FILTER]...")]
     List(List),
     /// Check whether this host lets pltrace probe programs, and say what to fix
@@ -73,6 +73,9 @@ pub struct Explain {
     pub spec: PathBuf,
     #[command(flatten)]
     pub selection: Selection,
+    /// Where events would be taken
+    #[arg(long, default_value = "auto")]
+    pub engine: Engine,
     /// How to write the explanation
     #[arg(long, default_value = "text")]
     pub format: OutputFormat,
@@ -182,7 +185,7 @@ pub struct Live {
     /// Where events are taken
     #[arg(long, default_value = "auto")]
     pub engine: Engine,
-    /// The size of the kernel's event buffer, in MiB; it is rounded up to a power of two
+    /// The size of the event buffer, in MiB; it is rounded up to a power of two
     #[arg(long, value_name = "MIB", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=1024))]
     pub buffer: u32,
 }
@@ -203,12 +206,14 @@ pub enum TraceFormat {
     Monpoly,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Engine {
-    /// The safest engine that serves the spec, which is the kernel's
+    /// eBPF for all that the kernel can do, and an agent in each JVM
     Auto,
     /// eBPF alone: nothing is put into the program
     Kernel,
+    /// The agent alone, through shared memory: the fastest, and for Java only
+    Inline,
 }
 
 fn process(text: &str) -> Result<(Option<String>, u32), String> {

@@ -9,12 +9,15 @@ use pltrace_monitor::Time;
 static UNIX_OFFSET: LazyLock<i64> = LazyLock::new(|| read(ClockId::CLOCK_REALTIME) - host_monotonic());
 
 /// Probes read the host's clock, but in a time namespace pltrace's own is shifted.
-static NAMESPACE_OFFSET: LazyLock<i64> = LazyLock::new(|| {
-    let offsets = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
+static NAMESPACE_OFFSET: LazyLock<i64> = LazyLock::new(|| namespace_offset("self"));
+
+/// How far a process's monotonic clock is ahead of the host's.
+pub fn namespace_offset(process: &str) -> i64 {
+    let offsets = std::fs::read_to_string(format!("/proc/{process}/timens_offsets")).unwrap_or_default();
     let monotonic = offsets.lines().find_map(|line| line.strip_prefix("monotonic")).unwrap_or_default();
     let parts = monotonic.split_whitespace().filter_map(|part| part.parse::<i64>().ok());
     parts.zip([Time::NANOS_PER_SECOND, 1]).map(|(part, unit)| part * unit).sum()
-});
+}
 
 fn read(clock: ClockId) -> i64 {
     let time = clock_gettime(clock).expect("Linux has this clock");

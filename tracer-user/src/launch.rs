@@ -28,9 +28,13 @@ pub struct Launched {
 
 impl Launched {
     /// pltrace must have no other threads yet.
-    pub fn start(arguments: &[OsString], identity: Option<&Identity>) -> Result<(Self, Target)> {
+    pub fn start(
+        arguments: &[OsString],
+        environment: Vec<(&str, OsString)>,
+        identity: Option<&Identity>,
+    ) -> Result<(Self, Target)> {
         let mut command = command_as(&arguments[0], identity);
-        command.args(&arguments[1..]);
+        command.args(&arguments[1..]).envs(environment);
         let ((mut permission, mut permit), (mut failure, mut fail)) = (io::pipe()?, io::pipe()?);
         // SAFETY: there is no other thread, whose locks the child could find taken.
         let ForkResult::Parent { child: pid } = (unsafe { fork() })? else {

@@ -3,11 +3,13 @@
 mod cli;
 mod clock;
 mod commands;
+mod java;
 mod kernel;
 mod launch;
 mod native;
 mod order;
 mod privileges;
+mod relay;
 mod report;
 mod session;
 mod target;

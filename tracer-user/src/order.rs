@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use pltrace_monitor::{Event, EventId, Input, Stamp, Time, Value};
+use pltrace_monitor::{Event, EventId, Input, Object, Process, Stamp, Time, Value};
 use smallvec::SmallVec;
 
 /// A source whose watermark stands still for this long stops holding the others, and the clocks, back.
@@ -22,8 +22,20 @@ pub enum Content {
     Event(EventId, SmallVec<[Value; 4]>),
     /// Events may have been missed, for this reason.
     Blind(String),
+    /// The same from here on, until sight returns.
+    SightEnds(String),
+    SightReturns,
+    Lost(u64),
+    /// Objects that have been collected.
+    Deaths(Process, Vec<u64>),
     /// It only carries the count of losses.
     Nothing,
+}
+
+impl Item {
+    pub fn at(time: Time, content: Content) -> Self {
+        Self { stamp: Stamp { time, ..Stamp::default() }, lost: 0, content }
+    }
 }
 
 pub enum Released<'a> {
@@ -66,12 +78,14 @@ pub struct Merger {
     pub lanes: Vec<Lane>,
     /// The time of the last input. Nothing is released with an earlier one.
     time: Time,
+    /// How many things are unseen at present. Then there is a gap before every event.
+    blind_spots: usize,
 }
 
 impl Merger {
     pub fn new(sources: usize, start: Time) -> Self {
         let lane = |_| Lane { items: VecDeque::new(), watermark: start, still_since: None, reported_lost: 0 };
-        Self { lanes: (0..sources).map(lane).collect(), time: start }
+        Self { lanes: (0..sources).map(lane).collect(), time: start, blind_spots: 0 }
     }
 
     /// Passes on what is safe to order, for as long as `take` returns true.
@@ -79,7 +93,7 @@ impl Merger {
         for lane in &mut self.lanes {
             if now.nanos - lane.still_since.get_or_insert(now).nanos > STUCK_NANOS {
                 let content = Content::Blind("a source is stuck, so its events may be out of order".into());
-                lane.push(Item { stamp: Stamp { time: self.time, ..Stamp::default() }, lost: 0, content });
+                lane.push(Item::at(self.time, content));
                 lane.watermark = now;
             }
         }
@@ -103,21 +117,33 @@ impl Merger {
             let goes_on = (lost == 0 || take(Released::Input(Input::Gap(self.time, Some(lost)))))
                 && match &item.content {
                     Content::Event(id, arguments) => {
+                        let goes_on =
+                            self.blind_spots == 0 || take(Released::Input(Input::Gap(self.time, None)));
                         self.time = self.time.max(item.stamp.time);
                         let stamp = Stamp { time: self.time, ..item.stamp };
-                        take(Released::Input(Input::Event(Event { id: *id, arguments, stamp })))
+                        goes_on && take(Released::Input(Input::Event(Event { id: *id, arguments, stamp })))
                     }
-                    Content::Blind(reason) => {
+                    Content::Blind(reason) | Content::SightEnds(reason) => {
+                        self.blind_spots += usize::from(matches!(item.content, Content::SightEnds(_)));
                         take(Released::Warning(reason)) && take(Released::Input(Input::Gap(self.time, None)))
                     }
+                    Content::SightReturns => {
+                        self.blind_spots = self.blind_spots.saturating_sub(1);
+                        take(Released::Input(Input::Gap(self.time, None)))
+                    }
+                    Content::Lost(count) => take(Released::Input(Input::Gap(self.time, Some(*count)))),
+                    &Content::Deaths(process, ref objects) => objects.iter().all(|&address| {
+                        take(Released::Input(Input::Death(self.time, Object { address, process })))
+                    }),
                     Content::Nothing => true,
                 };
             if !goes_on {
                 return false;
             }
         }
+        let goes_on = self.blind_spots == 0 || take(Released::Input(Input::Gap(self.time, None)));
         self.time = self.time.max(end);
-        take(Released::Input(Input::Time(self.time)))
+        goes_on && take(Released::Input(Input::Time(self.time)))
     }
 }
 

@@ -5,10 +5,17 @@ use std::ffi::CString;
 use anyhow::{Context, Result, bail};
 use nix::unistd::{Gid, Uid, User, getgrouplist};
 
+use crate::cli::Engine;
+
 /// For the kernel's tracing files and a process's mapped files. It includes `CAP_BPF` and `CAP_PERFMON`.
 const CAP_SYS_ADMIN: u32 = 21;
 /// The tracing files are root's.
 const CAP_DAC_OVERRIDE: u32 = 1;
+
+/// The inline engine needs only the right to ptrace its targets, and says so when it lacks that.
+pub fn require_for(engine: Engine) -> Result<()> {
+    if engine == Engine::Inline { Ok(()) } else { require() }
+}
 
 pub fn require() -> Result<()> {
     let held = procfs::process::Process::myself()?.status()?.capeff;

@@ -1,5 +1,6 @@
 //! What a kind of program must offer for pltrace to monitor it.
 
+use std::ffi::OsString;
 use std::os::fd::BorrowedFd;
 
 use anyhow::{Result, bail};
@@ -7,20 +8,39 @@ use clap::ValueEnum;
 use pltrace_monitor::ast::Pattern;
 use pltrace_monitor::{Diagnostic, EventId, Spec};
 
+use crate::cli::Engine;
+use crate::java::Java;
+use crate::native::Native;
 use crate::order::Lane;
+use crate::relay::SharedRelay;
 use crate::report::console;
 use crate::target::Target;
 
-pub const TECHNOLOGIES: [&dyn Technology; 1] = [&crate::native::Native];
+/// In the order in which they are attached and drained. An agent's technology comes before the one that relays it.
+pub fn all(engine: Engine) -> Vec<Box<dyn Technology>> {
+    let relay = SharedRelay::default();
+    let (java, native) = (Java::new((engine != Engine::Inline).then(|| relay.clone())), Native { relay });
+    match engine {
+        Engine::Auto => vec![Box::new(java), Box::new(native)],
+        Engine::Kernel => vec![Box::new(native)],
+        Engine::Inline => vec![Box::new(java)],
+    }
+}
 
 pub trait Technology {
     /// Whether patterns of this kind are for it to resolve.
     fn claims(&self, pattern: &Pattern) -> bool;
 
-    /// Finds the spec's events in the targets, without touching them.
-    fn resolve(&self, spec: &Spec, targets: &[Target]) -> Result<Box<dyn Resolved>>;
+    /// The variables that a program needs if `run` is to monitor it from its start.
+    fn environment(&mut self, _: &Spec) -> Result<Vec<(&'static str, OsString)>> {
+        Ok(Vec::new())
+    }
 
-    fn list(&self, target: &Target, query: &Query) -> Result<Vec<Offer>>;
+    /// Finds the spec's events in the targets, and changes none of their code. Gives nothing if it has no part to play.
+    fn resolve(self: Box<Self>, spec: &Spec, targets: &[Target]) -> Result<Option<Box<dyn Resolved>>>;
+
+    /// Gives nothing if the target, or the question, is not for it.
+    fn list(&self, target: &Target, query: &Query) -> Result<Option<Vec<Offer>>>;
 }
 
 pub trait Resolved {
@@ -42,10 +62,14 @@ pub trait Source {
     fn drain(&mut self, lane: &mut Lane) -> Result<Condition>;
 
     /// Whether some patterns are in none of the targets, but may be in programs that those start.
-    fn awaits_programs(&self) -> bool;
+    fn awaits_programs(&self) -> bool {
+        false
+    }
 
     /// Probes a program that a target has started, and that is held. Returns whether it may start further ones.
-    fn adopt(&mut self, started: &Target) -> Result<bool>;
+    fn adopt(&mut self, _started: &Target) -> Result<bool> {
+        Ok(false)
+    }
 
     /// Removes the probes, and waits for those that are running. One more drain then gets everything.
     fn detach(&mut self);
@@ -94,6 +118,10 @@ pub enum OfferKind {
     Struct,
     #[value(name = "probes", alias = "usdt")]
     Probe,
+    #[value(name = "methods")]
+    Method,
+    #[value(name = "fields")]
+    Field,
 }
 
 /// An empty list allows everything.
@@ -128,20 +156,32 @@ impl Query {
 }
 
 /// Finds every event of the spec that has a pattern.
-pub fn resolve(spec: &Spec, targets: &[Target]) -> Result<Vec<Box<dyn Resolved>>> {
-    require_support(spec)?;
-    TECHNOLOGIES.iter().map(|technology| technology.resolve(spec, targets)).collect()
+pub fn resolve(
+    technologies: Vec<Box<dyn Technology>>,
+    spec: &Spec,
+    targets: &[Target],
+) -> Result<Vec<Box<dyn Resolved>>> {
+    require_support(&technologies, spec)?;
+    technologies.into_iter().filter_map(|technology| technology.resolve(spec, targets).transpose()).collect()
 }
 
 /// Refuses the parts of a spec that no technology can serve.
-fn require_support(spec: &Spec) -> Result<()> {
+fn require_support(technologies: &[Box<dyn Technology>], spec: &Spec) -> Result<()> {
     let sources = || spec.events().flat_map(|event| &event.sources);
     let unclaimed =
-        sources().filter(|source| !TECHNOLOGIES.iter().any(|technology| technology.claims(&source.pattern)));
+        sources().filter(|source| !technologies.iter().any(|technology| technology.claims(&source.pattern)));
     let unclaimed = unclaimed.map(|source| {
-        let kind = if let Pattern::Method(_) = source.pattern { "Java methods" } else { "Erlang" };
-        Diagnostic::error(source.span, format!("pltrace cannot take events from {kind}"))
-            .help("it probes native programs, and checks any event in a trace")
+        let (message, help) = match source.pattern {
+            Pattern::Term => (
+                "pltrace cannot take events from Erlang",
+                "it probes native and Java programs, and checks any event in a trace",
+            ),
+            Pattern::Method(_) => {
+                ("a Java method needs the agent, which `--engine kernel` never loads", "leave the option out")
+            }
+            _ => ("`--engine inline` takes events only from Java methods", "leave the option out"),
+        };
+        Diagnostic::error(source.span, message).help(help)
     });
     let interventions = spec.interventions().iter().map(|intervention| {
         Diagnostic::error(

@@ -102,9 +102,10 @@ fn boot(machine: &Path, kernel: &Path, archive: &Path) -> Result<bool> {
     ["qemu", "seabios"]
         .iter()
         .for_each(|firmware| _ = qemu.arg("-L").arg(machine.join("usr/share").join(firmware)));
+    // With a thread for each processor, qemu can run stale code where the kernel has just copied a probed instruction.
     qemu.args([
         "-accel",
-        "tcg",
+        "tcg,thread=single",
         "-cpu",
         "max",
         "-smp",

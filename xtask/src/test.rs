@@ -24,7 +24,16 @@ const PACKAGES: [&str; 16] = [
     "mount",
 ];
 
-const SERVERS: [&str; 5] = ["sqlite3", "libsqlite3-0", "nginx", "postgresql-15", "postgresql-client-15"];
+const SERVERS: [&str; 8] = [
+    "sqlite3",
+    "libsqlite3-0",
+    "nginx",
+    "postgresql-15",
+    "postgresql-client-15",
+    "tomcat10-common",
+    "libtomcat10-java",
+    "libh2-java",
+];
 
 pub fn run(shell: &Shell, on_other_kernels: bool) -> Result<()> {
     tools::debian(shell, &PACKAGES)?;
@@ -35,6 +44,10 @@ pub fn run(shell: &Shell, on_other_kernels: bool) -> Result<()> {
     match tools::redis(shell) {
         Ok(folder) => shell.set_var("PLTRACE_REDIS", folder),
         Err(error) => eprintln!("The tests on Redis cannot run: {error:#}"),
+    }
+    match tools::jdks(shell) {
+        Ok(homes) => shell.set_var("PLTRACE_JDKS", std::env::join_paths(homes)?),
+        Err(error) => eprintln!("The tests on Java cannot run: {error:#}"),
     }
     lint(shell)?;
     cmd!(shell, "cargo test --workspace --locked --no-fail-fast").run()?;
@@ -55,6 +68,9 @@ fn lint(shell: &Shell) -> Result<()> {
     cmd!(shell, "cargo doc --workspace --no-deps --locked").env("RUSTDOCFLAGS", "--deny warnings").run()?;
 
     let sources = cmd!(shell, "find tests -name *.c -o -name *.cpp").read()?;
+    // Java is linted where the tests compile it.
+    let in_java = cmd!(shell, "find tests -name *.java").read()?;
+    cmd!(shell, "clang-format --dry-run --Werror").args(in_java.lines()).run()?;
     cmd!(shell, "rustfmt --check --edition 2024 tests/cases/rust-names/target.rs").run()?;
     cmd!(shell, "clippy-driver --edition 2024 --deny warnings --emit metadata --out-dir target tests/cases/rust-names/target.rs").run()?;
     let (sources, again) = (sources.lines(), sources.lines());

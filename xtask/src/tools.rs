@@ -104,6 +104,17 @@ pub fn redis(shell: &Shell) -> Result<PathBuf> {
     Ok(conda(shell, "redis-server=8.8", &[])?.join("bin"))
 }
 
+/// The home of Debian's JDK, which unlike the others has HotSpot's USDT probes.
+pub fn jdk(shell: &Shell) -> Result<PathBuf> {
+    debian(shell, &["openjdk-17-jdk-headless"]).map(|()| "/usr/lib/jvm/java-17-openjdk-amd64".into())
+}
+
+/// Those of Java 8, 17, 21 and 25.
+pub fn jdks(shell: &Shell) -> Result<[PathBuf; 4]> {
+    let other = |version| conda(shell, &format!("openjdk={version}"), &[]);
+    Ok([other(8)?, jdk(shell)?, other(21)?, other(25)?])
+}
+
 /// Builds pltrace as users get it.
 pub fn pltrace(shell: &Shell) -> Result<PathBuf> {
     cmd!(shell, "cargo build --release --package pltrace --target-dir target").run()?;

@@ -15,7 +15,11 @@ pub fn explain(arguments: &Explain, out: &mut impl Write) -> Result<()> {
     let spec = Spec::load(&arguments.spec)?;
     console::spec_warnings(&spec);
     let targets = Target::select(&arguments.selection, &spec)?;
-    let resolved = if targets.is_empty() { Vec::new() } else { technology::resolve(&spec, &targets)? };
+    let resolved = if targets.is_empty() {
+        Vec::new()
+    } else {
+        technology::resolve(technology::all(arguments.engine), &spec, &targets)?
+    };
     let explanations: Vec<_> = resolved.iter().flat_map(|resolved| resolved.explain()).collect();
     for event in spec.events() {
         let places: Vec<_> =
@@ -73,7 +77,8 @@ fn write_event(out: &mut impl Write, spec: &Spec, event: &EventType, places: &[&
         writeln!(out, "  {}", place.place)?;
         let width = place.values.iter().map(|(name, _)| name.len()).fold("probe".len(), usize::max);
         let cost = format!(
-            "about {:.1} µs each time, by the {} engine",
+            "about {:.*} µs each time, by the {} engine",
+            if place.nanoseconds < 1000 { 2 } else { 1 },
             f64::from(place.nanoseconds) / 1000.0,
             place.engine
         );

@@ -7,10 +7,10 @@ use anyhow::{Result, bail};
 use pltrace_monitor::Printable;
 use serde_json::json;
 
-use crate::cli::{List, OutputFormat};
+use crate::cli::{Engine, List, OutputFormat};
 use crate::report::console;
 use crate::target::Target;
-use crate::technology::{Offer, OfferKind, Query, TECHNOLOGIES};
+use crate::technology::{self, Offer, OfferKind, Query};
 
 pub fn list(arguments: &List, out: &mut impl Write) -> Result<()> {
     let (target, filters) = match (arguments.pid, &arguments.exe, &arguments.words[..]) {
@@ -21,11 +21,10 @@ pub fn list(arguments: &List, out: &mut impl Write) -> Result<()> {
     };
     let filters = filters.iter().map(|filter| filter.to_string_lossy().to_lowercase()).collect();
     let query = Query { filters, kinds: arguments.only.clone(), library: arguments.library.clone() };
-    let offers = TECHNOLOGIES
+    let offers = technology::all(Engine::Auto)
         .iter()
-        .map(|technology| technology.list(&target, &query))
-        .collect::<Result<Vec<_>>>()?
-        .concat();
+        .find_map(|technology| technology.list(&target, &query).transpose());
+    let offers = offers.transpose()?.unwrap_or_default();
     if offers.is_empty() {
         let hint = if query.has_filter() {
             "nothing matches"
@@ -52,6 +51,8 @@ fn write_group(out: &mut impl Write, offers: &[Offer]) -> Result<()> {
         OfferKind::Function => "Functions",
         OfferKind::Struct => "Structs",
         OfferKind::Probe => "USDT probes",
+        OfferKind::Method => "Methods",
+        OfferKind::Field => "Fields",
     };
     writeln!(out, "{bold}{title} of {}{bold:#}", offers[0].file)?;
     for Offer { declaration, note, .. } in offers {

@@ -16,7 +16,7 @@ use crate::order::{Merger, Released};
 use crate::report::{Reporter, Status};
 use crate::session::Session;
 use crate::target::Target;
-use crate::technology::{self, Condition, Source};
+use crate::technology::{self, Condition, Source, Technology};
 
 /// Probes wake the reader only when their buffer fills up, so this is how late a violation can be reported.
 const DRAIN_MILLISECONDS: u16 = 20;
@@ -39,13 +39,14 @@ struct Sink<'a> {
 impl<'a> LiveRun<'a> {
     /// Once this returns, every probe is live.
     pub fn start(
+        technologies: Vec<Box<dyn Technology>>,
         spec: &Spec,
         targets: &[Target],
         shared: &'a Shared,
         live: &Live,
         joined_late: impl FnOnce() -> bool,
     ) -> Result<Self> {
-        let resolved = technology::resolve(spec, targets)?;
+        let resolved = technology::resolve(technologies, spec, targets)?;
         // A blocked signal is queued even if it is ignored, which would defeat `nohup`.
         let survives_hangup =
             procfs::process::Process::myself()?.status()?.sigign >> (Signal::SIGHUP as u32 - 1) & 1 == 1;

@@ -10,17 +10,24 @@ use crate::cli::Run;
 use crate::launch::Launched;
 use crate::privileges::{self, Identity};
 use crate::report::console;
+use crate::technology;
 
 pub fn run(arguments: &Run) -> Result<Verdict> {
     let spec = super::load_spec(&arguments.shared, &[])?;
-    privileges::require()?;
+    privileges::require_for(arguments.live.engine)?;
     let identity = arguments
         .run_as
         .as_deref()
         .map_or_else(Identity::invoking, |name| Identity::named(name).map(Some))?;
-    let (mut program, target) = Launched::start(&arguments.command, identity.as_ref())?;
+    let mut technologies = technology::all(arguments.live.engine);
+    let environment = technologies
+        .iter_mut()
+        .map(|technology| technology.environment(&spec))
+        .collect::<Result<Vec<_>>>()?;
+    let (mut program, target) = Launched::start(&arguments.command, environment.concat(), identity.as_ref())?;
     let (name, pid) = (target.files[0].name(), target.pid().unwrap_or_default());
-    let mut run = LiveRun::start(&spec, &[target], &arguments.shared, &arguments.live, || false)?;
+    let mut run =
+        LiveRun::start(technologies, &spec, &[target], &arguments.shared, &arguments.live, || false)?;
     // A status line would garble what the program writes to the same terminal.
     if !std::io::stdout().is_terminal() {
         run.show_status();

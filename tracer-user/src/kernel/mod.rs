@@ -99,8 +99,8 @@ pub fn check_programs(abilities: Abilities) -> Result<()> {
 }
 
 impl Probes {
-    /// Installs the probes, muted. With `will_grow`, later sites can use any operation.
-    pub fn attach(plan: &Plan, targets: &[Target], ring_bytes: u32, will_grow: bool) -> Result<Self> {
+    /// Installs the probes, muted. `later_codes` has a bit for each further operation that later sites can use.
+    pub fn attach(plan: &Plan, targets: &[Target], ring_bytes: u32, later_codes: u64) -> Result<Self> {
         let abilities = Abilities::current()?;
         abilities.require()?;
         // Each link takes a descriptor for each thread.
@@ -111,7 +111,7 @@ impl Probes {
             ring_bytes,
             links: links::group(&plan.sites).len() + SPARE_LINKS,
             ops: plan.ops.len() + SPARE_OPS,
-            codes: if will_grow { u64::MAX } else { codes(&plan.ops) },
+            codes: codes(&plan.ops) | later_codes,
         };
         let executable_roles = targets
             .iter()

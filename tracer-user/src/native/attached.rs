@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use pltrace_monitor::{Diagnostic, Printable, Stamp, Time};
+use pltrace_monitor::{Diagnostic, Printable, Time};
 
 use super::decode::{Decoder, Novelty};
 use super::program::Program;
@@ -14,6 +14,7 @@ use super::resolve::{Resolution, Resolver};
 use crate::clock;
 use crate::kernel::{Lease, Probes};
 use crate::order::{Content, Item, Lane};
+use crate::relay::SharedRelay;
 use crate::target::{CodeFile, FileIdentity, Process, Roles, Setting, Target};
 use crate::technology::{Condition, Source, describe};
 
@@ -24,6 +25,7 @@ pub struct Attached {
     pub probes: Probes,
     pub resolver: Resolver,
     pub decoder: Decoder,
+    pub relay: SharedRelay,
     /// The targets' own, for a process that has gone before it could be looked at.
     pub programs: Vec<Program>,
     /// The patterns that are expected in a program that has yet to be started, with what to say if none is.
@@ -186,6 +188,9 @@ impl Source for Attached {
     }
 
     fn drain(&mut self, lane: &mut Lane) -> Result<Condition> {
+        if super::relaying::plan(&self.relay, &mut self.resolver.planner, &self.programs[0].setting.root)? {
+            self.probes.extend(&self.resolver.planner.plan)?;
+        }
         self.follow_paths()?;
         let is_in_the_way = self.probes.hold_up_a_writer();
         if is_in_the_way {
@@ -196,7 +201,11 @@ impl Source for Attached {
         let watermark = self
             .probes
             .drain(|record| decoder.decode(record, layouts).into_iter().for_each(|item| lane.push(item)))?;
-        std::mem::take(&mut self.decoder.novelties).iter().try_for_each(|novelty| self.examine(novelty))?;
+        let has_patterns = self.resolver.has_patterns();
+        std::mem::take(&mut self.decoder.novelties)
+            .iter()
+            .filter(|_| has_patterns)
+            .try_for_each(|novelty| self.examine(novelty))?;
         while let Some((_, novelty)) = self.state.second_looks.pop_front_if(|(due, _)| *due < clock::now()) {
             running(&novelty)
                 .filter(|_| self.probes.is_member(novelty.pid))
@@ -216,11 +225,7 @@ impl Source for Attached {
                 .extend(reasons.map(|error| (clock::now(), describe(&self.resolver.spec, &error))));
         }
         for (time, reason) in self.state.blind_spots.drain(..) {
-            lane.push(Item {
-                stamp: Stamp { time, ..Stamp::default() },
-                lost: 0,
-                content: Content::Blind(reason),
-            });
+            lane.push(Item::at(time, Content::Blind(reason)));
         }
         if let Some(watermark) = watermark {
             lane.advance(watermark.time, watermark.lost);

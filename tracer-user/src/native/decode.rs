@@ -15,9 +15,9 @@ use pltrace_monitor::{EventId, Object, Process, Stamp, Time, Unreadable, Value, 
 use smallvec::{SmallVec, smallvec};
 
 use super::capture::Reading;
-use crate::clock;
 use crate::order::{Content, Item};
 use crate::target::Roles;
+use crate::{clock, relay};
 
 /// What a record holds.
 pub enum Layout {
@@ -34,7 +34,12 @@ pub enum Layout {
     EntryTexts { call: u32 },
     /// A return from a call that began before the attach, or in the process's parent.
     UnmatchedReturn { name: String },
+    /// An agent's message.
+    Relayed { has_bytes: bool },
 }
+
+/// The number of the string that has the bytes of an agent's message.
+pub const RELAYED_STRING: u8 = u8::MAX;
 
 pub enum Part {
     Constant(Value),
@@ -71,11 +76,18 @@ pub struct Decoder {
     /// By pid, call and frame.
     entry_texts: HashMap<(u32, u32, u64), Texts>,
     lost: u64,
+    relay: Option<relay::Reader>,
+    /// By thread.
+    relayed_bytes: HashMap<u32, Vec<u8>>,
 }
 
 type Texts = SmallVec<[Value; 2]>;
 
 impl Decoder {
+    pub fn new(relay: Option<relay::Reader>) -> Self {
+        Self { relay, ..Self::default() }
+    }
+
     pub fn decode(&mut self, bytes: &[u8], layouts: &[Layout]) -> Option<Item> {
         let (header, body) = bytes.split_at(size_of::<Header>());
         let header: Header = bytemuck::pod_read_unaligned(header);
@@ -84,9 +96,16 @@ impl Decoder {
             self.lost = header.lost;
             self.entry_texts.clear();
         }
+        let mut stamp =
+            Stamp { time: clock::from_host_monotonic(header.nanos), pid: header.pid, tid: header.tid };
         let content = match header.kind {
             LOADING => self.note(header, body),
             FORKED | EXECUTED | EXITED => self.change_of_process(header, body),
+            kind if kind == STRING + u32::from(RELAYED_STRING) => {
+                self.relayed_bytes
+                    .insert(header.tid, body.get(..header.detail as usize).unwrap_or_default().into());
+                return None;
+            }
             STRING.. => {
                 // Any strings from this number on were those of an event that was lost.
                 let texts = self.texts.entry(header.tid).or_default();
@@ -94,10 +113,8 @@ impl Decoder {
                 texts.push(text(header.detail, body));
                 return None;
             }
-            _ => self.event(header, body, layouts),
+            _ => self.event(header, &mut stamp, body, layouts),
         };
-        let stamp =
-            Stamp { time: clock::from_host_monotonic(header.nanos), pid: header.pid, tid: header.tid };
         Some(Item { stamp, lost: header.lost, content })
     }
 
@@ -134,6 +151,7 @@ impl Decoder {
     fn event(
         &mut self,
         Header { pid, tid, kind, detail, .. }: Header,
+        stamp: &mut Stamp,
         body: &[u8],
         layouts: &[Layout],
     ) -> Content {
@@ -146,6 +164,11 @@ impl Decoder {
                 Content::Blind(format!("a `{name}` was missed: the call began before its process was forked"))
             }
             Layout::UnmatchedReturn { .. } => Content::Nothing,
+            Layout::Relayed { has_bytes } => {
+                let bytes = has_bytes.then(|| self.relayed_bytes.remove(&tid)).flatten().unwrap_or_default();
+                let words = std::array::from_fn(|position| word(position).unwrap_or_default());
+                self.relay.as_mut().map_or(Content::Nothing, |read| read(stamp, &words, &bytes))
+            }
             Layout::EntryTexts { call } => {
                 self.entry_texts.insert((pid, call, word(0).unwrap_or_default()), texts.unwrap_or_default());
                 Content::Nothing

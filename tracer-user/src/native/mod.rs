@@ -16,6 +16,7 @@ mod location;
 mod places;
 mod planner;
 mod program;
+mod relaying;
 mod resolve;
 mod returns;
 mod search;
@@ -32,13 +33,17 @@ use self::attached::Attached;
 use self::program::Program;
 use self::resolve::Resolver;
 use crate::kernel::{Abilities, Probes};
+use crate::relay::SharedRelay;
 use crate::report::console;
 use crate::target::{CodeFile, Target};
 use crate::technology::{Explanation, Offer, Query, Resolved, Source, Technology, Unresolved, describe};
 
-pub struct Native;
+pub struct Native {
+    pub relay: SharedRelay,
+}
 
 struct Planned {
+    relay: SharedRelay,
     resolver: Resolver,
     programs: Vec<Program>,
     awaited: Vec<(usize, Diagnostic)>,
@@ -49,12 +54,13 @@ impl Technology for Native {
         wanted::is_native(pattern)
     }
 
-    fn resolve(&self, spec: &Spec, targets: &[Target]) -> Result<Box<dyn Resolved>> {
+    fn resolve(self: Box<Self>, spec: &Spec, targets: &[Target]) -> Result<Option<Box<dyn Resolved>>> {
         let (mut resolver, programs) = (
             Resolver::new(spec, targets, Abilities::current()?),
             Vec::from_iter(targets.iter().map(Program::of)),
         );
-        let mut resolution = resolver.add(programs.clone())?;
+        let mut resolution =
+            resolver.add(if resolver.has_patterns() { programs.clone() } else { Vec::new() })?;
         if !resolution.has_launcher || !targets.iter().all(|target| target.is_held) {
             resolution.diagnostics.extend(resolution.missing.drain(..).map(|(_, error)| error));
         }
@@ -63,11 +69,11 @@ impl Technology for Native {
             let help = Some("it is looked for in the programs that this one starts".into());
             console::note(&describe(spec, &Diagnostic { help, ..first.clone() }));
         }
-        Ok(Box::new(Planned { resolver, programs, awaited: resolution.missing }))
+        Ok(Some(Box::new(Planned { relay: self.relay, resolver, programs, awaited: resolution.missing })))
     }
 
-    fn list(&self, target: &Target, query: &Query) -> Result<Vec<Offer>> {
-        listing::list(target, query)
+    fn list(&self, target: &Target, query: &Query) -> Result<Option<Vec<Offer>>> {
+        listing::list(target, query).map(Some)
     }
 }
 
@@ -77,12 +83,20 @@ impl Resolved for Planned {
     }
 
     fn attach(self: Box<Self>, targets: &[Target], buffer_bytes: u32) -> Result<Box<dyn Source>> {
-        let Self { resolver, programs, awaited } = *self;
-        let probes = Probes::attach(&resolver.planner.plan, targets, buffer_bytes, !awaited.is_empty())?;
+        let Self { relay, mut resolver, programs, awaited } = *self;
+        let reader = relay.borrow_mut().reader.take();
+        let later_codes = match (&awaited[..], &reader) {
+            ([], None) => 0,
+            ([], Some(_)) => relaying::CODES,
+            _ => u64::MAX,
+        };
+        relaying::plan(&relay, &mut resolver.planner, &targets[0].setting.root)?;
+        let probes = Probes::attach(&resolver.planner.plan, targets, buffer_bytes, later_codes)?;
         Ok(Box::new(Attached {
             probes,
             resolver,
-            decoder: Default::default(),
+            decoder: decode::Decoder::new(reader),
+            relay,
             programs,
             awaited,
             paths: targets

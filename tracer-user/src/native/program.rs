@@ -20,8 +20,18 @@ impl Program {
             Self { files: target.files.clone(), setting: target.setting.clone(), roles: target.role };
         if target.is_starting() {
             program.add_needed(0);
+            program.add_virtual_machine();
         }
         program
+    }
+
+    /// Java's launcher loads HotSpot, with its USDT probes, from a folder that no loader searches.
+    fn add_virtual_machine(&mut self) {
+        let launcher =
+            self.files.iter().find(|file| file.path.ends_with("libjli.so")).map(|file| file.path.clone());
+        for place in ["server/libjvm.so", "../server/libjvm.so"] {
+            launcher.iter().for_each(|launcher| self.add_loaded(&launcher.with_file_name(place)));
+        }
     }
 
     /// Each file for which `find` has something, with that.

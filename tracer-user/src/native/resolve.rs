@@ -62,6 +62,11 @@ impl Resolver {
         }
     }
 
+    /// Without any, it only relays.
+    pub fn has_patterns(&self) -> bool {
+        !self.patterns.is_empty()
+    }
+
     pub fn add(&mut self, mut programs: Vec<Program>) -> Result<Resolution> {
         let spec = self.spec.clone();
         let (wanted, storage, mut images) = (Wanted::all(&spec), Storage::default(), HashMap::new());

@@ -11,7 +11,7 @@ use pltrace_monitor::{Printable, Spec};
 
 pub use self::files::{CodeFile, FileIdentity};
 pub use self::process::Process;
-pub use self::setting::{Root, Setting};
+pub use self::setting::{Root, Setting, through};
 use crate::cli::Selection;
 
 /// A bit for each set of targets that are monitored alike. A process has those of all that it belongs to.

@@ -3,11 +3,12 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use procfs::process::{MMPermissions, MMapPath};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::{CodeFile, FileIdentity, Setting};
 
@@ -32,9 +33,13 @@ impl Process {
         Ok(Self { pid, handle: pidfd_open(id, PidfdFlags::empty()).map_err(|_| missing())? })
     }
 
+    pub fn all() -> io::Result<Vec<u32>> {
+        numbers_in("/proc")
+    }
+
     /// The pids of the processes that run an executable.
     pub fn all_of(executable: FileIdentity) -> io::Result<Vec<u32>> {
-        Ok(numbers_in("/proc")?.into_iter().filter(|&pid| Self::runs(pid, executable)).collect())
+        Ok(Self::all()?.into_iter().filter(|&pid| Self::runs(pid, executable)).collect())
     }
 
     pub fn runs(pid: u32, executable: FileIdentity) -> bool {
@@ -48,7 +53,16 @@ impl Process {
     }
 
     pub fn has_exited(&self) -> bool {
-        poll(&mut [PollFd::new(self.handle.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+        self.exits_within(Duration::ZERO)
+    }
+
+    pub fn exits_within(&self, patience: Duration) -> bool {
+        let patience = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
+        poll(&mut [PollFd::new(self.handle.as_fd(), PollFlags::POLLIN)], patience) == Ok(1)
+    }
+
+    pub fn signal(&self, signal: Signal) -> io::Result<()> {
+        Ok(pidfd_send_signal(&self.handle, signal)?)
     }
 
     /// Its executable and the libraries that it has loaded, and how it sees the file system.

@@ -31,7 +31,8 @@ pub struct Setting {
     pub preloaded: Vec<PathBuf>,
 }
 
-pub(super) fn through(file: &File) -> PathBuf {
+/// A path to whatever a descriptor leads to.
+pub fn through(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
@@ -49,7 +50,8 @@ impl Root {
         paths
     }
 
-    fn find(&self, path: &Path) -> io::Result<File> {
+    /// Without opening it.
+    pub fn find(&self, path: &Path) -> io::Result<File> {
         Ok(openat2(&self.folder, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::IN_ROOT)?
             .into())
     }

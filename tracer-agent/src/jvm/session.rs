@@ -1,0 +1,234 @@
+//! The time for which a JVM's methods are hooked.
+
+use alloc::collections::BTreeSet;
+use alloc::format;
+use alloc::string::String;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::ffi::c_char;
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+
+use rustix::net::{SendFlags, Shutdown, shutdown};
+use rustix_futex_sync::Mutex;
+
+use super::classes::{Known, Vm};
+use super::jni::{Env, Object};
+use super::jvmti::{CLASS_FILE_LOAD, CLASS_PREPARE, OBJECT_FREE, Tool};
+use super::objects::Objects;
+use super::probes;
+use super::site::{self, Site};
+use super::survey::{Findings, Survey};
+use super::threads::{self, Scratch, Thread};
+use super::transform::Loading;
+use crate::channel::Channel;
+use crate::classfile::ClassFile;
+use crate::pool::Pool;
+use crate::protocol::{Match, Member, Obstacle, Pattern, Report};
+
+/// No number is used twice, since a method that was running at the end of a session keeps its hooks until it returns.
+static NEXT_SITE: AtomicU32 = AtomicU32::new(1);
+
+pub struct Session {
+    pub survey: Survey,
+    pub objects: Objects,
+    pub hook_class: &'static str,
+    /// How many classes have been linked in its time.
+    pub linked: AtomicUsize,
+    tool: Tool,
+    known: &'static Known,
+    channel: Arc<Channel>,
+    pool: Option<Pool>,
+    /// This also tells it from other sessions.
+    first_site: u32,
+    sites: boxcar::Vec<Site>,
+    hooks: Mutex<Hooks>,
+    /// By pattern.
+    has_matched: Vec<AtomicBool>,
+}
+
+#[derive(Default)]
+struct Hooks {
+    /// Each with its class, its aim and its descriptor.
+    methods: BTreeSet<(String, usize, String)>,
+    /// The aims and classes to which a hooked method passes its call on.
+    passed_to: BTreeSet<(usize, String)>,
+}
+
+impl Session {
+    pub fn start(
+        vm: Vm,
+        channel: Arc<Channel>,
+        patterns: Vec<Pattern>,
+        first_object: u64,
+        pool: Option<Pool>,
+    ) -> Result<(), String> {
+        let session = Self {
+            has_matched: patterns.iter().map(|_| false.into()).collect(),
+            survey: Survey::new(patterns),
+            objects: Objects::new(first_object).ok_or("it has no file descriptor to spare")?,
+            hook_class: site::hook_class(vm.env).ok_or("it refused the agent's class")?,
+            linked: 0.into(),
+            tool: vm.tool,
+            known: vm.known,
+            channel,
+            pool,
+            first_site: NEXT_SITE.fetch_add(1, Relaxed),
+            sites: boxcar::Vec::new(),
+            hooks: Mutex::default(),
+        };
+        let session = threads::publish(session).ok_or("it has no thread-local key to spare")?;
+        let callbacks = [
+            (CLASS_FILE_LOAD, on_class_file as *const ()),
+            (CLASS_PREPARE, on_linked as *const ()),
+            (OBJECT_FREE, on_collected as *const ()),
+        ];
+        vm.tool
+            .listen(&callbacks)
+            .map_err(|error| format!("it refused to report classes ({})", vm.tool.error_name(error)))?;
+        session.rewrite(vm, session.survey.scan_for_all(vm));
+        Ok(())
+    }
+
+    /// Restores the classes, if a session has begun. Returns whether every thread has left it.
+    pub fn stop(vm: Vm) -> bool {
+        _ = vm.tool.listen(&[]);
+        threads::withdraw(|session| {
+            let names: BTreeSet<_> =
+                session.hooks.lock().methods.iter().map(|(class, ..)| class.clone()).collect();
+            vm.env.frame(|| {
+                let hooked = vm.loaded().into_iter().filter(|named| names.contains(&named.name));
+                retransform(vm, &Vec::from_iter(hooked.map(|named| named.class)));
+            });
+        })
+    }
+
+    #[inline(always)]
+    pub fn vm(&self, env: Env) -> Vm {
+        Vm { env, tool: self.tool, known: self.known }
+    }
+
+    fn rewrite(&self, vm: Vm, Findings { matches, stale, reasons }: Findings) {
+        matches.into_iter().for_each(|found| self.tell(found));
+        vm.env.frame(|| {
+            let (classes, examples): (Vec<_>, Vec<_>) =
+                stale.iter().filter_map(|(class, found)| Some((vm.env.upgrade(class)?, found))).unzip();
+            for (position, error) in retransform(vm, &classes) {
+                self.tell(Match {
+                    obstacle: Some(Obstacle::Refused(vm.tool.error_name(error))),
+                    ..examples[position].clone()
+                });
+            }
+        });
+        self.survey.settle(reasons);
+    }
+
+    /// pltrace needs only a pattern's first match, and every obstacle. If it cannot be told, the session ends.
+    pub fn tell(&self, found: Match) {
+        let position = self.survey.patterns.iter().position(|pattern| pattern.number == found.pattern);
+        let is_first = position.is_some_and(|position| !self.has_matched[position].swap(true, Relaxed));
+        if (is_first || found.obstacle.is_some()) && self.channel.send(&Report::Found(found)).is_err() {
+            _ = shutdown(&*self.channel, Shutdown::Both);
+        }
+    }
+
+    pub fn add_site(&self, site: Site) -> u32 {
+        let hooks = self.hooks.lock();
+        site.checks_caller.fetch_or(hooks.passed_to.contains(&(site.aim, site.class.clone())), Relaxed);
+        let number = self.first_site + self.sites.push(site) as u32;
+        NEXT_SITE.fetch_max(number + 1, Relaxed);
+        number
+    }
+
+    #[inline(always)]
+    pub fn site(&self, number: u32) -> Option<&Site> {
+        self.sites.get(number.checked_sub(self.first_site)? as usize)
+    }
+
+    pub fn note_hooked(&self, aim: usize, class: &str, method: &Member, passed_to: &[String]) {
+        let mut hooks = self.hooks.lock();
+        hooks.methods.insert((class.into(), aim, method.descriptor.clone()));
+        if !passed_to.is_empty() {
+            hooks.passed_to.extend(passed_to.iter().map(|class| (aim, class.clone())));
+            let reached =
+                self.sites.iter().filter(|(_, site)| site.aim == aim && passed_to.contains(&site.class));
+            reached.for_each(|(_, site)| site.checks_caller.store(true, Relaxed));
+        }
+    }
+
+    pub fn is_hooked(&self, aim: usize, class: String, descriptor: String) -> bool {
+        self.hooks.lock().methods.contains(&(class, aim, descriptor))
+    }
+
+    #[inline(always)]
+    pub fn is_enabled(&self) -> bool {
+        self.pool.as_ref().is_none_or(|pool| pool.control().is_enabled.load(Relaxed) != 0)
+    }
+
+    #[inline(always)]
+    pub fn send(&self, thread: &Thread, Scratch { message, writer, .. }: &mut Scratch) {
+        let Some(pool) = &self.pool else { return probes::fire(message) };
+        if writer.0 != self.first_site {
+            *writer = (self.first_site, Default::default());
+        }
+        writer.1.write(pool, thread.tid.get(), message, || {
+            _ = self.channel.send_with(&Report::Wake, None, SendFlags::DONTWAIT)
+        });
+    }
+
+    /// Follows the end of a thread.
+    pub fn release(&self, Scratch { writer, .. }: &mut Scratch) {
+        self.pool.iter().filter(|_| writer.0 == self.first_site).for_each(|pool| writer.1.close(pool));
+    }
+}
+
+/// Returns the position and the error of each class that failed. One pause serves for all, unless one does.
+fn retransform(vm: Vm, classes: &[Object]) -> Vec<(usize, i32)> {
+    match classes {
+        [] => Vec::new(),
+        [_, _, ..] if vm.tool.retransform(classes).is_ok() => Vec::new(),
+        _ => classes
+            .iter()
+            .enumerate()
+            .filter_map(|(position, &class)| Some((position, vm.tool.retransform(&[class]).err()?)))
+            .collect(),
+    }
+}
+
+unsafe extern "C" fn on_class_file(
+    _: Tool,
+    env: Env,
+    class: Option<Object>,
+    loader: Option<Object>,
+    _name: *const c_char,
+    _protection: Option<Object>,
+    length: i32,
+    bytes: *const u8,
+    new_length: &mut i32,
+    new_bytes: &mut *mut u8,
+) {
+    // SAFETY: the JVM passes a class file of that length.
+    let bytes = unsafe { core::slice::from_raw_parts(bytes, length as usize) };
+    Thread::in_session(|thread, session| {
+        let file = &ClassFile::parse(bytes)?;
+        let new =
+            env.frame(|| session.transform(session.vm(env), thread, &Loading { file, loader, class }))?;
+        (*new_bytes, *new_length) = (session.tool.give(&new).ok()?, new.len() as i32);
+        Some(())
+    });
+}
+
+/// This catches what a class file does not show: inherited methods, and lambdas.
+extern "C" fn on_linked(_: Tool, env: Env, _thread: Option<Object>, class: Object) {
+    Thread::in_session(|_, session| {
+        let (vm, mut findings) = (session.vm(env), Findings::default());
+        session.linked.fetch_add(1, Relaxed);
+        session.survey.consider(vm, class, |_| true, &mut findings);
+        session.survey.scan(vm, Vec::new(), &mut findings);
+        session.rewrite(vm, findings);
+    });
+}
+
+extern "C" fn on_collected(_: Tool, tag: u64) {
+    Thread::in_session(|_, session| session.objects.note_death(tag));
+}

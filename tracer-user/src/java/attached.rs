@@ -1,0 +1,324 @@
+//! The JVMs of a run, from when each is hooked until it exits or is restored.
+
+use std::collections::{HashSet, VecDeque};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use pltrace_agent::channel::Channel;
+use pltrace_agent::protocol::{Command, Match, Report};
+use pltrace_monitor::{Diagnostic, EventId, Printable, Spec, Stamp, Time};
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use smallvec::smallvec;
+
+use super::Java;
+use super::agent::{Agent, Greeting};
+use super::diagnosis::obstacle;
+use super::newcomers::{Newcomers, has_token};
+use super::patterns::Wanted;
+use super::pool_reader::PoolReader;
+use super::records::{Decoder, home};
+use super::stage::Stage;
+use crate::clock;
+use crate::order::{Content, Item, Lane};
+use crate::target::{Process, Roles, Target};
+use crate::technology::{Condition, Source, Unresolved, describe};
+
+/// Each JVM numbers its objects from a multiple of this.
+const OBJECTS_IN_A_MACHINE: u64 = 1 << 44;
+const REPORTS_IN_A_DRAIN: usize = 4;
+/// A process closes its files a moment before it counts as having exited.
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Attached {
+    java: Java,
+    spec: Spec,
+    wanted: Vec<Wanted>,
+    decoder: Decoder,
+    buffer_bytes: u32,
+    machines: Vec<Machine>,
+    started: u64,
+    /// The roles of the JVMs that come to the stage, and those of them that have yet to say who they are.
+    launched: (Roles, Vec<Channel>),
+    newcomers: Newcomers,
+    loading: Vec<(u32, JoinHandle<Result<Agent>>)>,
+    /// Loaded late, and waiting for the kernel to probe their libraries.
+    loaded: Vec<Agent>,
+    matched: HashSet<u16>,
+    waker: Epoll,
+    /// Each takes its place in the order once the watermark has passed it.
+    later: VecDeque<Item>,
+    watermark: Time,
+    is_enabled: bool,
+    is_detached: bool,
+}
+
+struct Machine {
+    agent: Agent,
+    pool: Option<PoolReader>,
+    /// It has been running unseen, and its methods are being rewritten.
+    is_catching_up: bool,
+    has_left: bool,
+}
+
+impl Attached {
+    pub fn new(
+        java: Java,
+        (spec, wanted): (Spec, Vec<Wanted>),
+        agents: Vec<Agent>,
+        targets: &[Target],
+        buffer_bytes: u32,
+    ) -> Result<Self> {
+        let roles = wanted.iter().fold(0, |roles, wanted| roles | wanted.roles);
+        let mut attached = Self {
+            decoder: Decoder::new(&spec, &wanted),
+            java,
+            spec,
+            wanted,
+            buffer_bytes,
+            machines: Vec::new(),
+            started: 0,
+            launched: (roles, Vec::new()),
+            newcomers: Newcomers::new(targets, roles),
+            loading: Vec::new(),
+            loaded: Vec::new(),
+            matched: HashSet::new(),
+            waker: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
+            later: VecDeque::new(),
+            watermark: clock::now(),
+            is_enabled: false,
+            is_detached: false,
+        };
+        if let Some(relay) = &attached.java.relay {
+            let mut decoder = Decoder::new(&attached.spec, &attached.wanted);
+            relay.borrow_mut().reader =
+                Some(Box::new(move |stamp, words, bytes| decoder.decode(stamp, words, bytes)));
+        }
+        if let Some(stage) = &attached.java.stage {
+            attached.watch(stage)?;
+            attached.java.relay.iter().try_for_each(|relay| {
+                stage.library().map(|library| relay.borrow_mut().libraries.push((library, roles)))
+            })?;
+        }
+        let mut errors = Vec::new();
+        for agent in agents {
+            attached.relay(&agent)?;
+            attached.start(agent, false)?;
+            let matches = attached.machines.last().map(|machine| machine.agent.matches()).transpose()?;
+            errors.extend(matches.into_iter().flatten().filter_map(|found| attached.note(&found)));
+        }
+        Unresolved::check(&attached.spec, errors)?;
+        Ok(attached)
+    }
+
+    fn watch(&self, socket: impl AsFd) -> Result<()> {
+        Ok(self.waker.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, 0))?)
+    }
+
+    fn relay(&self, agent: &Agent) -> Result<()> {
+        self.java.relay.iter().try_for_each(|relay| {
+            agent.library().map(|library| relay.borrow_mut().libraries.push((library, agent.roles)))
+        })
+    }
+
+    fn start(&mut self, agent: Agent, is_catching_up: bool) -> Result<()> {
+        let (pool, file) = self
+            .java
+            .relay
+            .is_none()
+            .then(|| PoolReader::new(agent.process.pid, self.buffer_bytes))
+            .transpose()?
+            .unzip();
+        pool.iter().for_each(|pool| pool.set_enabled(self.is_enabled));
+        let (patterns, first_object) =
+            (Wanted::patterns_for(&self.wanted, agent.roles), 1 + self.started * OBJECTS_IN_A_MACHINE);
+        agent.send(&Command::Start { patterns, first_object }, file.as_ref().map(AsFd::as_fd))?;
+        _ = self.watch(&agent.channel);
+        self.started += 1;
+        self.machines.push(Machine { agent, pool, is_catching_up, has_left: false });
+        Ok(())
+    }
+
+    fn note(&mut self, found: &Match) -> Option<Diagnostic> {
+        self.matched.insert(found.pattern);
+        obstacle(self.wanted.get(usize::from(found.pattern))?, found)
+    }
+
+    /// Takes in the JVMs that have appeared. `darken` says that events are being missed from now on.
+    fn welcome(&mut self, darken: &mut impl FnMut(String)) {
+        if let Some(stage) = &self.java.stage {
+            let callers = Vec::from_iter(
+                std::iter::from_fn(|| stage.accept()).inspect(|channel| _ = self.watch(channel)),
+            );
+            let callers = std::mem::take(&mut self.launched.1).into_iter().chain(callers);
+            for greeting in
+                Vec::from_iter(callers.map(|channel| Agent::greet(channel, &stage.token, self.launched.0)))
+            {
+                match greeting {
+                    Greeting::Ready(agent) => {
+                        self.start(agent, false).unwrap_or_else(|error| darken(format!("{error:#}")))
+                    }
+                    Greeting::NotYet(channel) => self.launched.1.push(channel),
+                    Greeting::Busy | Greeting::Stranger => {}
+                }
+            }
+        }
+        for agent in std::mem::take(&mut self.loaded) {
+            self.start(agent, true).unwrap_or_else(|error| darken(format!("{error:#}")));
+        }
+        for (pid, roles) in self.newcomers.look() {
+            let has_agent = self.machines.iter().any(|machine| machine.agent.process.pid == pid);
+            if !has_agent
+                && !self.java.stage.as_ref().is_some_and(|stage| has_token(pid, &stage.token))
+                && Process::find(pid).is_ok_and(|process| !process.has_exited())
+            {
+                darken(format!(
+                    "JVM {pid} started without the agent, so its first events are missed; `pltrace run` sees them all"
+                ));
+                self.loading.push((pid, std::thread::spawn(move || Agent::load(pid, roles))));
+            }
+        }
+        for (pid, thread) in Vec::from_iter(self.loading.extract_if(.., |(_, thread)| thread.is_finished())) {
+            let agent = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            match agent.and_then(|agent| self.relay(&agent).map(|()| agent)) {
+                Ok(agent) => self.loaded.push(agent),
+                Err(_) if !Process::find(pid).is_ok_and(|process| !process.has_exited()) => {
+                    self.later.push_back(Item::at(clock::now(), Content::SightReturns))
+                }
+                Err(error) => {
+                    self.later.push_back(Item::at(clock::now(), Content::Blind(format!("{error:#}"))))
+                }
+            }
+        }
+    }
+
+    /// Returns whether it has more to say.
+    fn listen(&mut self, position: usize, darken: &mut impl FnMut(String)) -> bool {
+        for _ in 0..REPORTS_IN_A_DRAIN {
+            let machine = &mut self.machines[position];
+            match machine.agent.channel.receive(RecvFlags::DONTWAIT).map(|(report, _)| report) {
+                Err(Errno::AGAIN) => return false,
+                Ok(Report::Deaths(objects)) => self.later.push_back(Item::at(
+                    clock::now(),
+                    Content::Deaths(home(machine.agent.process.pid), objects),
+                )),
+                Ok(Report::Found(found)) => {
+                    self.note(&found).into_iter().for_each(|error| darken(describe(&self.spec, &error)))
+                }
+                Ok(Report::Failed(reason)) => {
+                    darken(format!("{} cannot be monitored: {}", machine.agent, Printable(&reason)))
+                }
+                Ok(Report::Done) if std::mem::take(&mut machine.is_catching_up) => {
+                    self.later.push_back(Item::at(clock::now(), Content::SightReturns))
+                }
+                Ok(_) => {}
+                Err(_) => {
+                    machine.has_left = true;
+                    _ = self.waker.delete(&machine.agent.channel);
+                    if !machine.agent.process.exits_within(EXIT_PATIENCE) {
+                        darken(format!(
+                            "the agent in {} has given up, after pltrace kept it waiting",
+                            machine.agent
+                        ));
+                    } else if machine.is_catching_up {
+                        self.later.push_back(Item::at(clock::now(), Content::SightReturns));
+                    }
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    fn expects_more(&self) -> bool {
+        !self.machines.is_empty()
+            || !self.loading.is_empty()
+            || !self.loaded.is_empty()
+            || self.newcomers.expects_more()
+            || self.java.stage.as_ref().is_some_and(is_inherited)
+    }
+}
+
+/// Whether some process would still tell a JVM to use the stage.
+fn is_inherited(stage: &Stage) -> bool {
+    Process::all().into_iter().flatten().any(|pid| has_token(pid, &stage.token))
+}
+
+impl Source for Attached {
+    fn set_enabled(&mut self, enabled: bool) -> Result<()> {
+        self.is_enabled = enabled;
+        self.machines.iter().flat_map(|machine| &machine.pool).for_each(|pool| pool.set_enabled(enabled));
+        Ok(())
+    }
+
+    fn wake_descriptor(&self) -> BorrowedFd<'_> {
+        self.waker.0.as_fd()
+    }
+
+    fn drain(&mut self, lane: &mut Lane) -> Result<Condition> {
+        // An agent tells of an obstacle before the class can run, so whatever it has said by now is early enough.
+        let (before, mut watermark, mut is_behind, mut items) =
+            (self.watermark, clock::now(), false, Vec::new());
+        let mut darken = |reason| lane.push(Item::at(before, Content::SightEnds(reason)));
+        if !self.is_detached {
+            self.welcome(&mut darken);
+            for position in 0..self.machines.len() {
+                is_behind |= !self.machines[position].has_left && self.listen(position, &mut darken);
+            }
+        }
+        let is_alone = self.machines.len() == 1;
+        self.machines.retain_mut(|machine| {
+            let (is_last, mut has_more) = (machine.has_left || self.is_detached, false);
+            if let Some(pool) = &mut machine.pool {
+                has_more = pool.drain(is_last, &mut self.decoder, &mut |item| {
+                    if is_alone { lane.push(item) } else { items.push(item) }
+                });
+                (watermark, is_behind) = (watermark.min(pool.watermark), is_behind || has_more);
+                // The kernel reports exits where it is in use.
+                if machine.has_left && !has_more && machine.agent.process.has_exited() {
+                    let (pid, time) = (machine.agent.process.pid, clock::now());
+                    self.later.push_back(Item {
+                        stamp: Stamp { time, pid, tid: pid },
+                        lost: 0,
+                        content: Content::Event(EventId::EXIT, smallvec![pid.into()]),
+                    });
+                }
+            }
+            !is_last || has_more
+        });
+        items.sort_by_key(|item| item.stamp.time);
+        items.into_iter().for_each(|item| lane.push(item));
+        self.watermark = watermark.max(before);
+        let is_over = self.is_detached && !is_behind;
+        std::iter::from_fn(|| self.later.pop_front_if(|item| is_over || item.stamp.time < watermark))
+            .for_each(|item| lane.push(item));
+        lane.advance(self.watermark, 0);
+        Ok(match is_behind {
+            true => Condition::Behind,
+            false if self.java.relay.is_none() && self.expects_more() || !self.machines.is_empty() => {
+                Condition::Watching
+            }
+            false => Condition::Ended,
+        })
+    }
+
+    fn detach(&mut self) {
+        self.machines.iter().for_each(|machine| _ = machine.agent.send(&Command::Stop, None));
+        for found in Vec::from_iter(self.machines.iter().flat_map(|machine| machine.agent.last_matches())) {
+            let obstacle = self.note(&found).map(|error| Content::SightEnds(describe(&self.spec, &error)));
+            self.later.extend(obstacle.map(|content| Item::at(self.watermark, content)));
+        }
+        for wanted in self.wanted.iter().filter(|wanted| !self.matched.contains(&wanted.pattern.number)) {
+            let error = Diagnostic::error(
+                wanted.span,
+                "no class that a JVM loaded had a method that fits this pattern",
+            );
+            self.later.push_back(Item::at(clock::now(), Content::Blind(describe(&self.spec, &error))));
+        }
+        self.is_detached = true;
+        self.java.stage.iter_mut().for_each(|stage| stage.is_still_needed = is_inherited(stage));
+    }
+}

@@ -19,7 +19,7 @@ const KERNELS: [(&str, &str); 2] = [
 const SELECTIONS: [&str; 6] = [
     "'(gcc -g -O2)'",
     "--exact 'matrix::gcc -O2'",
-    "attaching:: --skip losses --skip killed",
+    "live::attaching:: --skip losses --skip killed",
     "processes::",
     "loading::",
     "doctor",

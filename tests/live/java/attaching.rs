@@ -86,7 +86,7 @@ fn two_pltraces_share_a_jvm() {
     assert_eq!(first.interrupt().summary()["events"], 10);
     target.ask("work 1 5");
     let report = second.interrupt();
-assert_eq!(report.summary()["events"], 15, "{report:?}");
+    assert_eq!(report.summary()["events"], 15, "{report:?}");
 }
 
 fn attaching_again_and_again_under_load() {

@@ -96,9 +96,12 @@ impl Session {
         threads::withdraw(|session| {
             let names: BTreeSet<_> =
                 session.hooks.lock().methods.iter().map(|(class, ..)| class.clone()).collect();
-            vm.env.frame(|| {
+            let hooked = vm.env.frame(|| {
                 let hooked = vm.loaded().into_iter().filter(|named| names.contains(&named.name));
-                retransform(vm, &Vec::from_iter(hooked.map(|named| named.class)));
+                Vec::from_iter(hooked.filter_map(|named| vm.env.weak(named.class)))
+            });
+            vm.env.frame(|| {
+                retransform(vm, &Vec::from_iter(hooked.iter().filter_map(|class| vm.env.upgrade(class))))
             });
         })
     }

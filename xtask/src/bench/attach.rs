@@ -22,7 +22,8 @@ pub fn run(shell: &Shell, pltrace: &Path) -> Result<()> {
     while !redis.line()?.contains("Ready to accept") {}
     let measure = |(): &()| {
         let start = Instant::now();
-        let mut monitor = super::attach(shell, pltrace, &redis.pid(), Path::new("specs/redis-clients.plv"))?;
+        let mut monitor =
+            super::attach(shell, pltrace, &[&redis.pid()], Path::new("specs/redis-clients.plv"))?;
         let attaching = start.elapsed().as_secs_f64();
         let before = cpu_seconds(shell, &monitor)?;
         std::thread::sleep(IDLE);

@@ -2,6 +2,7 @@
 
 mod attach;
 mod check;
+mod java;
 mod probes;
 mod resolve;
 mod traces;
@@ -21,6 +22,8 @@ const ROUNDS: usize = 5;
 pub enum Suite {
     /// What an event costs the target, beside bpftrace (needs root)
     Probes,
+    /// The same for Java, beside bpftrace and the flight recorder (needs root)
+    Java,
     /// Attaching to Redis, idling and detaching, and the same with 500 sites (needs root)
     Attach,
     /// Finding events in libjvm, beside gdb
@@ -39,6 +42,7 @@ pub fn run(shell: &Shell, suites: &[Suite]) -> Result<()> {
                 println!("\nSkipped a benchmark of live programs, since it needs root.")
             }
             Suite::Probes => probes::run(shell, &pltrace)?,
+            Suite::Java => java::run(shell, &pltrace)?,
             Suite::Attach => {
                 attach::run(shell, &pltrace).and_then(|()| resolve::many_sites(shell, &pltrace))?
             }
@@ -66,9 +70,10 @@ fn medians<C, const N: usize>(
 }
 
 /// Starts pltrace, and waits until its probes are live.
-fn attach(shell: &Shell, pltrace: &Path, pid: &str, spec: &Path) -> Result<Child> {
-    let mut monitor =
-        Child::start(&mut cmd!(shell, "{pltrace} attach --format json --pid {pid} --spec {spec}").into())?;
+fn attach(shell: &Shell, pltrace: &Path, pid_and_options: &[&str], spec: &Path) -> Result<Child> {
+    let mut monitor = Child::start(
+        &mut cmd!(shell, "{pltrace} attach --format json --pid {pid_and_options...} --spec {spec}").into(),
+    )?;
     ensure!(monitor.line()?.contains("ready"), "pltrace did not attach");
     Ok(monitor)
 }

@@ -77,7 +77,7 @@ fn cost(shell: &Shell, pltrace: &Path, program: &Path, threads: u64, observer: &
             let rules =
                 "state { int seen; } rules { work -> seen++; work \\ round < 0 -> violation(\"{size}\"); }";
             shell.write_file(&spec, format!("events {{ work(round, size) = {source} }} {rules}"))?;
-            let mut monitor = super::attach(shell, pltrace, &pid, &spec)?;
+            let mut monitor = super::attach(shell, pltrace, &[&pid], &spec)?;
             let cost = target.ask(&request)?.parse()?;
             let summary: serde_json::Value =
                 serde_json::from_str(&monitor.interrupt()?.pop().context("pltrace gave no summary")?)?;
@@ -93,7 +93,7 @@ fn cost(shell: &Shell, pltrace: &Path, program: &Path, threads: u64, observer: &
                 Command::from(cmd!(shell, "bpftrace -q -o /dev/null -p {pid} -e {script}"))
                     .stderr(Stdio::null()),
             )?;
-            wait_for_probe(&mut target)?;
+            wait_for_probe(&mut target, "1 5000")?;
             let cost = target.ask(&request)?.parse()?;
             tracer.interrupt()?;
             Ok(cost)
@@ -102,11 +102,11 @@ fn cost(shell: &Shell, pltrace: &Path, program: &Path, threads: u64, observer: &
 }
 
 /// bpftrace does not say when its probes are live, but the target can tell: its calls get slow.
-fn wait_for_probe(target: &mut Child) -> Result<()> {
+pub fn wait_for_probe(target: &mut Child, request: &str) -> Result<()> {
     let mut slow_rounds = 0;
     for _ in 0..1000 {
         std::thread::sleep(std::time::Duration::from_millis(30));
-        slow_rounds = if target.ask("1 5000")?.parse::<f64>()? > 200.0 { slow_rounds + 1 } else { 0 };
+        slow_rounds = if target.ask(request)?.parse::<f64>()? > 800.0 { slow_rounds + 1 } else { 0 };
         if slow_rounds == 5 {
             return Ok(());
         }

@@ -93,7 +93,7 @@ pub fn many_sites(shell: &Shell, pltrace: &Path) -> Result<()> {
     target.ask("")?;
     let measure = |(): &()| {
         let start = Instant::now();
-        let mut monitor = super::attach(shell, pltrace, &target.pid(), &spec)?;
+        let mut monitor = super::attach(shell, pltrace, &[&target.pid()], &spec)?;
         let attaching = start.elapsed().as_secs_f64();
         target.ask("")?;
         let (start, output) = (Instant::now(), monitor.interrupt()?.concat());

@@ -67,8 +67,10 @@ pub enum Unreadable {
     Lost,
     #[error("only the running program can answer")]
     NoAnswer,
-    #[error("its object has no such field or element")]
+    #[error("there is no such field or element, or its class is not yet initialised")]
     NoField,
+    #[error("it is infinite or not a number")]
+    NotFinite,
     #[error("it is null, or of another type than the spec needs")]
     WrongType,
     #[error("it is a lambda, which its own code cannot name")]
@@ -288,7 +290,7 @@ convert! {
     i64: value => Self::Int(value);
     u64: value => i64::try_from(value).map_or(Self::LargeInt(value), Self::Int);
     usize: value => Self::from(value as u64);
-    f64: value => if value.is_finite() { Self::Float(value) } else { Self::Unreadable(Unreadable::Memory) };
+    f64: value => if value.is_finite() { Self::Float(value) } else { Self::Unreadable(Unreadable::NotFinite) };
     Time: value => Self::Time(value);
     &str: value => Self::Text(value.into());
     String: value => Self::Text(value.into());

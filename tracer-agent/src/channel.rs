@@ -44,10 +44,20 @@ impl Channel {
 
     /// Fails with `PIPE` once the other side has closed it.
     pub fn receive<T: DeserializeOwned>(&self, flags: RecvFlags) -> Result<(T, Option<OwnedFd>)> {
+        self.receive_within(flags, &mut { usize::MAX })
+    }
+
+    /// Takes the message's length from a budget.
+    pub fn receive_within<T: DeserializeOwned>(
+        &self,
+        flags: RecvFlags,
+        budget: &mut usize,
+    ) -> Result<(T, Option<OwnedFd>)> {
         let mut bytes = Vec::with_capacity(1);
         let peek =
             || net::recv(&self.0, spare_capacity(&mut bytes), flags | RecvFlags::PEEK | RecvFlags::TRUNC);
         let (_, length) = retry_on_intr(peek)?;
+        *budget = budget.checked_sub(length).ok_or(Errno::MSGSIZE)?;
         bytes.resize(length, 0);
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);

@@ -182,6 +182,10 @@ impl Writer {
         fill(&event[HEADER_WORDS..], words);
         self.end += length;
         chunk[PROGRESS].store(self.end as u64, Release);
+        // The last chunks are only lent, so that any number of threads gets a turn.
+        if self.chunk >= pool.chunks - pool.chunks / 8 {
+            self.close(pool);
+        }
     }
 
     #[cold]

@@ -6,6 +6,8 @@ use alloc::vec::Vec;
 use pltrace_evaluator::Code;
 use serde::{Deserialize, Serialize};
 
+use crate::classfile;
+
 /// The agent answers each with any number of reports, and then [`Report::Done`].
 #[derive(Serialize, Deserialize)]
 pub enum Command {
@@ -34,6 +36,8 @@ pub enum Report {
     },
     Class(Class),
     Found(Match),
+    /// The class of exceptions that this pattern names has been loaded.
+    KnowsException(u16),
     /// Objects that have been collected.
     Deaths(Vec<u64>),
     /// The pool is filling up.
@@ -108,6 +112,12 @@ pub struct Member {
     pub flags: u16,
 }
 
+impl From<&classfile::Member<'_>> for Member {
+    fn from(member: &classfile::Member) -> Self {
+        Self { name: member.name.into(), descriptor: member.descriptor.into(), flags: member.flags }
+    }
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Match {
     pub pattern: u16,
@@ -127,6 +137,10 @@ pub enum Obstacle {
     Intrinsic,
     #[error("is too near the JVM's limits on size to take more code")]
     TooLarge,
+    #[error("is a constructor, and the JVM allows no handler around the whole of one")]
+    Constructor,
+    #[error("could not be rewritten while the program waited")]
+    Busy,
     #[error("is in a class file that pltrace cannot read")]
     Malformed,
     #[error("has a class loader that does not pass `java.*` classes on to the JVM's")]

@@ -9,7 +9,7 @@ use pltrace_monitor::{Event, EventId, Input, Object, Process, Stamp, Time, Value
 use smallvec::SmallVec;
 
 /// A source whose watermark stands still for this long stops holding the others, and the clocks, back.
-const STUCK_NANOS: i64 = 5 * Time::NANOS_PER_SECOND;
+pub const STUCK_NANOS: i64 = 5 * Time::NANOS_PER_SECOND;
 
 pub struct Item {
     pub stamp: Stamp,

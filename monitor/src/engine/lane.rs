@@ -70,7 +70,7 @@ pub(super) fn take_transitions(
         if !agrees(lane.keys[0]) || lane.keys[0].1 != lane.keys[1].1 && !agrees(lane.keys[1]) {
             return None;
         }
-        let place = table.history.next_place(row)?;
+        let place = table.history.next_place(row, entry.stamp)?;
         lane.transitions.take(values.get_mut(first + lane.transitions.slot as usize)?)?;
         index += 1;
         counts[entry.kind as usize] += 1;

@@ -25,6 +25,7 @@ pub fn trials() -> Vec<Trial> {
         another_user_in_a_container,
         the_inline_engine_needs_no_privileges,
         a_stalled_pltrace_counts_what_it_loses,
+        more_threads_than_chunks_lose_nothing,
         run_reaches_the_jvms_that_a_script_starts,
         a_later_jvm_is_attached_to_after_a_gap,
         java_and_c_share_one_order,
@@ -213,6 +214,24 @@ fn a_stalled_pltrace_counts_what_it_loses() {
         let [seen, lost] = ["events", "lost"].map(|field| report.summary()[field].as_u64().unwrap());
         assert_eq!((report.status, seen + lost, lost > 0), (Some(3), 200_000, true), "{engine}");
     }
+}
+
+fn more_threads_than_chunks_lose_nothing() {
+    let java = Java::with_main(
+        17,
+        r#"static void work() {} public static void main(String[] words) throws Exception {
+        System.out.println("ready"); System.in.read(); var all = new java.util.concurrent.Phaser(200);
+        for (int thread = 0; thread < 200; thread++) new Thread(() -> { work(); all.arriveAndAwaitAdvance(); }).start(); }"#,
+    );
+    let mut target = java.start("Main");
+    let mut monitor = Process::attach(
+        target.pid(),
+        &java.spec("events { work() = { Main.work() } }"),
+        &["--engine=inline".as_ref(), "--buffer=2".as_ref()],
+    );
+    target.finish();
+    let report = monitor.report();
+    assert_eq!((report.status, &report.summary()["events"]), (Some(0), &json!(200)));
 }
 
 fn run_reaches_the_jvms_that_a_script_starts() {

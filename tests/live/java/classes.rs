@@ -23,6 +23,7 @@ pub fn trials() -> Vec<Trial> {
         a_running_frame_has_no_return_but_its_calls_are_seen,
         objects_with_one_identity_hash_stay_apart,
         virtual_threads_have_ids_of_their_own,
+        every_runnable_can_be_watched_among_virtual_threads,
         a_lambda_that_is_a_key_makes_the_run_inconclusive,
     ]
 }
@@ -231,4 +232,15 @@ fn a_lambda_that_is_a_key_makes_the_run_inconclusive() {
     let report =
         run_main(&java, "events { go(job) = { Job job.go() } } foreach (job) { rules { go -> log(job); } }");
     assert!(report.status == Some(3) && report.messages("warning")[0].contains("it is a lambda"));
+}
+
+fn every_runnable_can_be_watched_among_virtual_threads() {
+    let java = Java::with_main(
+        21,
+        r#"public static void main(String[] words) throws Exception {
+        Runnable task = () -> Thread.yield(), reference = task::run;
+        for (int round = 0; round < 50; round++) Thread.startVirtualThread(reference).join(); }"#,
+    );
+    let report = run_main(&java, "events { run() = { java.lang.Runnable.run() } }");
+    assert!(report.status == Some(0) && report.summary()["events"].as_u64() >= Some(50), "{report:?}");
 }

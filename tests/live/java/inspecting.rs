@@ -65,7 +65,7 @@ fn explain_shows_each_method() {
     );
     for part in [
         &*format!("the entry of Main.Account.pay(String, long) in JVM {}", target.pid()),
-        "p.balance  from the receiver, a int",
+        "p.balance  from the receiver, of type int",
         "argument 2",
     ] {
         assert!(shown.contains(part), "{part} is not in {shown}");
@@ -85,8 +85,12 @@ fn mistakes_are_named() {
                 "has no field `balanse`; did you mean `balance`?",
             ),
             ("e(n) = { Account a.pay(int) } where { n := balance; }", "write a field as `this.balance`"),
-            ("e(int card) = { Account.pay(card, _) }", "uses `card` as an int, but it is a java.lang.String"),
+            (
+                "e(int card) = { Account.pay(card, _) }",
+                "uses `card` as an int, but its type is java.lang.String",
+            ),
             ("e(n) = { account.pay(int) } where { n := account.balance; }", "put its class before it"),
+            ("e() = { Account.pay(...) uponThrowing(String) }", "`String` is not an exception"),
             ("e() = { Account.audit() }", "`Main.Account.audit()` is native"),
             ("e() = { java.lang.Math.max(int, int) }", "is an intrinsic"),
             ("e() = { new Account() uponThrowing }", "no handler around the whole of a constructor"),
@@ -99,6 +103,11 @@ fn mistakes_are_named() {
             output.status.code() == Some(3)
                 && said.contains("has loaded no class `Acount` so far; did you mean `Account`?"),
             "{said}"
+        );
+        let output = attach("e() = { Account.pay(...) uponThrowing(RuntimeExeption) }");
+        assert!(
+            text(&[output.stderr, output.stdout].concat())
+                .contains("no JVM loaded a class `RuntimeExeption`")
         );
         assert_eq!(target.finish(), (Some(0), String::new()));
     }

@@ -82,6 +82,9 @@ impl<'a> Rewriter<'a> {
 
     /// Methods must come in the order of the class file. After a failure, the method stays as it was.
     pub fn add(&mut self, method: &Member<'a>, hooks: &[Hook]) -> Result<(), Obstacle> {
+        if method.name == CONSTRUCTOR && hooks.iter().any(|hook| hook.moment == Moment::Throw) {
+            return Err(Obstacle::Constructor);
+        }
         let attribute = self.class.attribute(method, "Code").ok_or(Obstacle::Malformed)?;
         let body = Body::parse(attribute).ok_or(Obstacle::Malformed)?;
         let insertions = self.insertions(method, &body, hooks);

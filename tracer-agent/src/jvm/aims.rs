@@ -28,6 +28,7 @@ pub struct Lambda {
     pub is_exclusive: bool,
 }
 
+#[derive(Clone)]
 pub struct Declared {
     pub member: Member,
     /// For a bridge, the descriptor of the method that it calls.
@@ -68,8 +69,8 @@ impl Aim {
             && (!returns || is(&pattern.outcome_type, result) && !(result == "V" && reads(Root::Outcome)))
     }
 
-    /// A call through a bridge is seen in the method that it leads to. `siblings` are of the same class.
-    pub fn means(&self, pattern: &Pattern, method: &Member, siblings: &[Declared]) -> bool {
+    /// A call through a bridge is seen in the method that it leads to.
+    pub fn means(&self, pattern: &Pattern, method: &Member, bridges: &[Declared]) -> bool {
         let leads_here = |bridge: &Declared| {
             bridge.forwards_to.as_ref() == Some(&method.descriptor) && self.fits(pattern, &bridge.member)
         };
@@ -77,6 +78,6 @@ impl Aim {
             method.flags & if self.lambda.is_some() { BRIDGE } else { BRIDGE | SYNTHETIC } != 0;
         method.name == self.method
             && !is_generated
-            && (self.fits(pattern, method) || siblings.iter().any(leads_here))
+            && (self.fits(pattern, method) || bridges.iter().any(leads_here))
     }
 }

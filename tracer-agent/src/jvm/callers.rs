@@ -1,5 +1,6 @@
 //! Decides by the stack whether a call is one that a pattern means. Only the sites that need to, do.
 
+use super::aims::Aim;
 use super::classes::{Vm, is_lambda};
 use super::jni::Id;
 use super::session::Session;
@@ -15,8 +16,11 @@ pub enum Caller {
     Bridge,
     /// It has been counted itself, and may be passing its call on.
     Overrider,
-    /// The method of a lambda that the pattern means.
-    Lambda,
+    /// Whether the pattern means its method, and whether that calls the very method that the site's aim names.
+    Lambda {
+        is_meant: bool,
+        calls_aim: bool,
+    },
     Other,
 }
 
@@ -26,7 +30,7 @@ impl Session {
         let kind = |method: Id| {
             let known = site.callers.lock().get(&method).copied();
             known.unwrap_or_else(|| {
-                let kind = vm.env.frame(|| self.classify(vm, site, method)).unwrap_or(Caller::Other);
+                let kind = vm.env.frame(|| self.classify(vm, site, aim, method)).unwrap_or(Caller::Other);
                 *site.callers.lock().entry(method).or_insert(kind)
             })
         };
@@ -35,7 +39,10 @@ impl Session {
             .map(|(method, offset)| (kind(method), method, offset));
         let mut callers = callers.filter(|&(kind, ..)| kind != Caller::Bridge);
         match &aim.lambda {
-            Some(lambda) => callers.nth(lambda.hops).is_some_and(|(kind, ..)| kind == Caller::Lambda),
+            Some(lambda) => (0..=lambda.hops).all(|hop| {
+                matches!(callers.next(), Some((Caller::Lambda { is_meant, calls_aim }, ..))
+                    if (calls_aim || hop > 0) && (is_meant || hop < lambda.hops))
+            }),
             None => !callers.next().is_some_and(|(kind, method, offset)| {
                 kind == Caller::Overrider
                     && bytecode::passes_on(&vm.tool.instructions(method), &aim.method, offset)
@@ -43,15 +50,19 @@ impl Session {
         }
     }
 
-    fn classify(&self, vm: Vm, site: &Site, id: Id) -> Option<Caller> {
-        let (aim, method, class) =
-            (self.survey.aims.get(site.aim)?, vm.tool.method(id)?, vm.named(vm.tool.declaring_class(id)?));
+    fn classify(&self, vm: Vm, site: &Site, aim: &Aim, id: Id) -> Option<Caller> {
+        let (method, class) = (vm.tool.method(id)?, vm.named(vm.tool.declaring_class(id)?));
         if is_lambda(&class.name) {
             // A pattern's own aim has the pattern's position.
-            let named = self.survey.aims.get(aim.pattern)?;
+            let (named, ancestry) = (self.survey.aims.get(aim.pattern)?, vm.ancestry(class.class));
             let is_meant = named.fits(&self.survey.patterns[aim.pattern], &method)
-                && named.covers(vm.ancestry(class.class).iter().map(|named| &*named.name));
-            return is_meant.then_some(Caller::Lambda);
+                && named.covers(ancestry.iter().map(|named| &*named.name));
+            let calls_aim = vm.forwarded_call(class.class, id, |_, target| {
+                aim.is_class(target.class)
+                    && target.name == aim.method
+                    && aim.lambda.as_ref().is_some_and(|lambda| lambda.descriptor == target.descriptor)
+            })?;
+            return Some(Caller::Lambda { is_meant, calls_aim });
         }
         if method.name == aim.method && method.flags & BRIDGE != 0 {
             return Some(Caller::Bridge);

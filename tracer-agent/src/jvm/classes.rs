@@ -8,8 +8,8 @@ use rustix_futex_sync::OnceLock;
 
 use super::jni::{Env, Id, Object, Slot};
 use super::jvmti::Tool;
-use crate::classfile::INTERFACE;
 use crate::classfile::descriptor::BOXES;
+use crate::classfile::{Constants, INTERFACE, MethodName, bytecode};
 use crate::protocol::{Class, is_called};
 
 /// The JDK's own classes and members that the agent uses. Finding them is the only change that it cannot undo.
@@ -76,6 +76,11 @@ pub fn is_lambda(class: &str) -> bool {
     class.contains("$$Lambda")
 }
 
+/// These run while a virtual thread is being mounted, when a look at the stack would wait for ever.
+pub fn is_off_limits(class: &str) -> bool {
+    class.starts_with("java/lang/VirtualThread$") || class.starts_with("jdk/internal/vm/")
+}
+
 impl Vm {
     pub fn named(self, class: Object) -> Named {
         Named { class, name: self.tool.class_name(class) }
@@ -109,6 +114,19 @@ impl Vm {
             next += 1;
         }
         ancestry
+    }
+
+    /// Gives `look` the opcode and the target of the call that a bridge, or a lambda's method, exists to make.
+    pub fn forwarded_call<T>(
+        self,
+        class: Object,
+        method: Id,
+        look: impl FnOnce(u8, MethodName) -> T,
+    ) -> Option<T> {
+        let (count, bytes) = self.tool.constants(class)?;
+        let (opcode, target) =
+            bytecode::forwarded_call(&self.tool.instructions(method), &Constants::parse(count, &bytes)?)?;
+        Some(look(opcode, target))
     }
 
     /// The classes that a spec can mean by a name, with their supertypes and subtypes.

@@ -1,12 +1,15 @@
 //! The JVMTI agent: where the JVM starts it, and how it serves pltrace.
 
 mod aims;
+mod alarm;
 mod callers;
 mod classes;
 mod jni;
 mod jvmti;
+mod lineage;
 mod objects;
 mod probes;
+mod rewriting;
 mod session;
 mod site;
 mod survey;
@@ -19,7 +22,6 @@ use alloc::string::String;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ffi::{CStr, c_char, c_void};
-use core::ptr::null_mut;
 use core::sync::atomic::{AtomicBool, Ordering};
 use core::time::Duration;
 
@@ -27,7 +29,7 @@ use jni_sys::JavaVM;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use rustix::net::{RecvFlags, Shutdown, SocketAddrUnix, connect, shutdown};
+use rustix::net::{RecvFlags, SendFlags, Shutdown, SocketAddrUnix, connect, shutdown};
 use rustix_futex_sync::Mutex;
 
 use self::classes::{Known, Named, Vm};
@@ -39,7 +41,7 @@ use self::threads::Thread;
 use crate::channel::{self, Channel};
 use crate::pool::Pool;
 use crate::protocol::{Command, Report};
-use crate::runtime::{pthread_create, pthread_detach, sleep};
+use crate::runtime::{sleep, spawn};
 
 /// How long any of the program's threads waits for pltrace, before the agent gives up.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -87,7 +89,7 @@ extern "C" fn on_started(_: Tool, env: Env, _thread: *mut c_void) {
     let Some(mut server) = Server::connect(&START_OPTIONS.lock()) else { return };
     _ = set_socket_timeout(&*server.channel, Timeout::Recv, Some(PATIENCE));
     while !server.has_session {
-        if server.obey(env).is_none() {
+        if Thread::as_agent(|| server.obey(env)).is_none() {
             return server.finish(env);
         }
     }
@@ -102,7 +104,7 @@ struct Server {
 
 impl Server {
     fn connect(options: &str) -> Option<Self> {
-        let (token, path) = options.split_once(',')?;
+        let (token, path) = options.split_once(',').filter(|_| threads::prepare())?;
         let channel = Channel(channel::socket().ok()?);
         set_socket_timeout(&channel, Timeout::Send, Some(PATIENCE)).ok()?;
         connect(&channel, &SocketAddrUnix::new(path).ok()?).ok()?;
@@ -115,25 +117,15 @@ impl Server {
         (!is_busy).then(|| Self { channel: channel.into(), tool: None, has_session: false })
     }
 
-    fn go_on_in_a_thread(self) {
-        extern "C" fn serve(server: *mut c_void) -> *mut c_void {
-            // SAFETY: this is the box from below.
-            let mut server = unsafe { Box::from_raw(server.cast::<Server>()) };
-            jni::as_java_thread(|env| {
-                // A JVM can take an agent shortly before it is ready to serve one.
-                (0..2000).take_while(|_| server.vm(env).is_none()).for_each(|_| sleep(5000));
-                while server.send_deaths().and_then(|()| server.obey(env)).is_some() {}
-                server.finish(env);
-            });
-            null_mut()
-        }
-        let mut thread = 0;
-        // SAFETY: the new thread takes the box over. Without one, it leaks, and the agent stays busy.
-        unsafe {
-            if pthread_create(&raw mut thread, null_mut(), serve, Box::into_raw(Box::new(self)).cast()) == 0 {
-                pthread_detach(thread);
-            }
-        }
+    /// If no thread can be had, its socket closes.
+    fn go_on_in_a_thread(mut self) {
+        let serve = move |env| {
+            // A JVM can take an agent shortly before it is ready to serve one.
+            (0..2000).take_while(|_| self.vm(env).is_none()).for_each(|_| sleep(5000));
+            while self.await_command(env).and_then(|()| self.obey(env)).is_some() {}
+            self.finish(env);
+        };
+        spawn(Box::new(|| Thread::as_agent(|| jni::as_java_thread(serve))));
     }
 
     fn vm(&mut self, env: Env) -> Option<Vm> {
@@ -146,25 +138,34 @@ impl Server {
         core::iter::repeat_with(|| self.channel.send(report)).find(|sent| *sent != Err(Errno::AGAIN))?.ok()
     }
 
-    /// Returns when pltrace has something to say.
-    fn send_deaths(&self) -> Option<()> {
+    /// Meanwhile it does the jobs, and reports deaths as fast as pltrace takes them.
+    fn await_command(&self, env: Env) -> Option<()> {
+        let mut deaths = Vec::new();
         let until_command = |_: &Thread, session: &Session| loop {
-            let mut awaited = [
-                PollFd::new(&*self.channel, PollFlags::IN),
-                PollFd::from_borrowed_fd(session.objects.alarm(), PollFlags::IN),
-            ];
-            if poll(&mut awaited, None).is_ok() && !awaited[0].revents().is_empty() {
-                return Some(());
+            let wanted = if deaths.is_empty() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT };
+            let mut awaited =
+                [PollFd::new(&*self.channel, wanted), PollFd::new(&session.alarm, PollFlags::IN)];
+            if poll(&mut awaited, None).is_ok() && !(awaited[0].revents() - PollFlags::OUT).is_empty() {
+                return;
             }
-            // A collection reports many, one after another.
-            sleep(2000);
-            session
-                .objects
-                .take_deaths()
-                .chunks(DEATHS_IN_A_REPORT)
-                .try_for_each(|deaths| self.report(&Report::Deaths(deaths.into())))?;
+            session.alarm.silence();
+            session.do_jobs(session.vm(env));
+            let rest = deaths.len().saturating_sub(DEATHS_IN_A_REPORT);
+            if !deaths.is_empty()
+                && self
+                    .channel
+                    .send_with(&Report::Deaths(deaths[rest..].into()), None, SendFlags::DONTWAIT)
+                    .is_ok()
+            {
+                deaths.truncate(rest);
+            }
+            if deaths.is_empty() {
+                // A collection reports many, one after another.
+                sleep(1000);
+                deaths = session.objects.take_deaths();
+            }
         };
-        if self.has_session { Thread::in_session(until_command)? } else { Some(()) }
+        if self.has_session { Thread::in_session(until_command) } else { Some(()) }
     }
 
     /// Carries out one command. Returns nothing if that is the end.

@@ -3,8 +3,6 @@
 use alloc::vec::Vec;
 use core::sync::atomic::{AtomicU64, Ordering};
 
-use rustix::event::{EventfdFlags, eventfd};
-use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix_futex_sync::Mutex;
 
 use super::jni::Object;
@@ -21,13 +19,11 @@ pub struct Objects {
     naming: Mutex<()>,
     /// The collector takes this lock, so no thread may call the JVM while it has it.
     dead: Mutex<Vec<u64>>,
-    alarm: OwnedFd,
 }
 
 impl Objects {
-    pub fn new(first: u64) -> Option<Self> {
-        let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok()?;
-        Some(Self { next: first.into(), naming: Mutex::default(), dead: Mutex::default(), alarm })
+    pub fn new(first: u64) -> Self {
+        Self { next: first.into(), naming: Mutex::default(), dead: Mutex::default() }
     }
 
     /// Its number, if it has one and no value.
@@ -46,23 +42,16 @@ impl Objects {
         Some(tag & !HAS_VALUE)
     }
 
-    pub fn note_death(&self, tag: u64) {
+    /// Returns whether it is the first that waits to be sent.
+    pub fn note_death(&self, tag: u64) -> bool {
         let mut dead = self.dead.lock();
-        if dead.is_empty() {
-            _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
-        }
         if dead.len() < MAX_UNSENT_DEATHS && dead.try_reserve(1).is_ok() {
             dead.push(tag & !HAS_VALUE);
         }
-    }
-
-    /// It can be read while there are deaths to take.
-    pub fn alarm(&self) -> BorrowedFd<'_> {
-        self.alarm.as_fd()
+        dead.len() == 1
     }
 
     pub fn take_deaths(&self) -> Vec<u64> {
-        _ = rustix::io::read(&self.alarm, &mut [0; 8]);
         core::mem::take(&mut self.dead.lock())
     }
 }

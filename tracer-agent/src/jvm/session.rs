@@ -12,11 +12,13 @@ use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use rustix::net::{SendFlags, Shutdown, shutdown};
 use rustix_futex_sync::Mutex;
 
+use super::alarm::Alarm;
 use super::classes::{Known, Vm};
 use super::jni::{Env, Object};
 use super::jvmti::{CLASS_FILE_LOAD, CLASS_PREPARE, OBJECT_FREE, Tool};
 use super::objects::Objects;
 use super::probes;
+use super::rewriting::{Job, retransform};
 use super::site::{self, Site};
 use super::survey::{Findings, Survey};
 use super::threads::{self, Scratch, Thread};
@@ -24,7 +26,7 @@ use super::transform::Loading;
 use crate::channel::Channel;
 use crate::classfile::ClassFile;
 use crate::pool::Pool;
-use crate::protocol::{Match, Member, Obstacle, Pattern, Report};
+use crate::protocol::{Match, Member, Moment, Pattern, Report, is_called};
 
 /// No number is used twice, since a method that was running at the end of a session keeps its hooks until it returns.
 static NEXT_SITE: AtomicU32 = AtomicU32::new(1);
@@ -32,6 +34,9 @@ static NEXT_SITE: AtomicU32 = AtomicU32::new(1);
 pub struct Session {
     pub survey: Survey,
     pub objects: Objects,
+    pub jobs: Mutex<Vec<Job>>,
+    /// It sounds for jobs and for deaths.
+    pub alarm: Alarm,
     pub hook_class: &'static str,
     /// How many classes have been linked in its time.
     pub linked: AtomicUsize,
@@ -66,7 +71,9 @@ impl Session {
         let session = Self {
             has_matched: patterns.iter().map(|_| false.into()).collect(),
             survey: Survey::new(patterns),
-            objects: Objects::new(first_object).ok_or("it has no file descriptor to spare")?,
+            objects: Objects::new(first_object),
+            jobs: Mutex::default(),
+            alarm: Alarm::new().ok_or("it has no file descriptor to spare")?,
             hook_class: site::hook_class(vm.env).ok_or("it refused the agent's class")?,
             linked: 0.into(),
             tool: vm.tool,
@@ -77,7 +84,7 @@ impl Session {
             sites: boxcar::Vec::new(),
             hooks: Mutex::default(),
         };
-        let session = threads::publish(session).ok_or("it has no thread-local key to spare")?;
+        let session = threads::publish(session);
         let callbacks = [
             (CLASS_FILE_LOAD, on_class_file as *const ()),
             (CLASS_PREPARE, on_linked as *const ()),
@@ -86,7 +93,9 @@ impl Session {
         vm.tool
             .listen(&callbacks)
             .map_err(|error| format!("it refused to report classes ({})", vm.tool.error_name(error)))?;
-        session.rewrite(vm, session.survey.scan_for_all(vm));
+        vm.env.frame(|| vm.loaded().iter().for_each(|named| session.note_loaded(&named.name)));
+        Thread::in_session(|thread, _| session.order_rewrite(thread, session.survey.scan_for_all(vm)));
+        session.do_jobs(vm);
         Ok(())
     }
 
@@ -111,21 +120,6 @@ impl Session {
         Vm { env, tool: self.tool, known: self.known }
     }
 
-    fn rewrite(&self, vm: Vm, Findings { matches, stale, reasons }: Findings) {
-        matches.into_iter().for_each(|found| self.tell(found));
-        vm.env.frame(|| {
-            let (classes, examples): (Vec<_>, Vec<_>) =
-                stale.iter().filter_map(|(class, found)| Some((vm.env.upgrade(class)?, found))).unzip();
-            for (position, error) in retransform(vm, &classes) {
-                self.tell(Match {
-                    obstacle: Some(Obstacle::Refused(vm.tool.error_name(error))),
-                    ..examples[position].clone()
-                });
-            }
-        });
-        self.survey.settle(reasons);
-    }
-
     /// pltrace needs only a pattern's first match, and every obstacle. If it cannot be told, the session ends.
     pub fn tell(&self, found: Match) {
         let position = self.survey.patterns.iter().position(|pattern| pattern.number == found.pattern);
@@ -133,6 +127,18 @@ impl Session {
         if (is_first || found.obstacle.is_some()) && self.channel.send(&Report::Found(found)).is_err() {
             _ = shutdown(&*self.channel, Shutdown::Both);
         }
+    }
+
+    fn note_loaded(&self, class: &str) {
+        let is_named = |pattern: &&Pattern| {
+            pattern.moment == Moment::Throw
+                && pattern.outcome_type.as_ref().is_some_and(|name| is_called(class, name))
+        };
+        self.survey
+            .patterns
+            .iter()
+            .filter(is_named)
+            .for_each(|pattern| _ = self.channel.send(&Report::KnowsException(pattern.number)));
     }
 
     pub fn add_site(&self, site: Site) -> u32 {
@@ -185,19 +191,6 @@ impl Session {
     }
 }
 
-/// Returns the position and the error of each class that failed. One pause serves for all, unless one does.
-fn retransform(vm: Vm, classes: &[Object]) -> Vec<(usize, i32)> {
-    match classes {
-        [] => Vec::new(),
-        [_, _, ..] if vm.tool.retransform(classes).is_ok() => Vec::new(),
-        _ => classes
-            .iter()
-            .enumerate()
-            .filter_map(|(position, &class)| Some((position, vm.tool.retransform(&[class]).err()?)))
-            .collect(),
-    }
-}
-
 unsafe extern "C" fn on_class_file(
     _: Tool,
     env: Env,
@@ -214,8 +207,11 @@ unsafe extern "C" fn on_class_file(
     let bytes = unsafe { core::slice::from_raw_parts(bytes, length as usize) };
     Thread::in_session(|thread, session| {
         let file = &ClassFile::parse(bytes)?;
+        session.note_loaded(file.name);
         let new =
             env.frame(|| session.transform(session.vm(env), thread, &Loading { file, loader, class }))?;
+        // A loader can take so long that the session has ended, and another has its sites' numbers.
+        threads::is_current(session).then_some(())?;
         (*new_bytes, *new_length) = (session.tool.give(&new).ok()?, new.len() as i32);
         Some(())
     });
@@ -223,15 +219,15 @@ unsafe extern "C" fn on_class_file(
 
 /// This catches what a class file does not show: inherited methods, and lambdas.
 extern "C" fn on_linked(_: Tool, env: Env, _thread: Option<Object>, class: Object) {
-    Thread::in_session(|_, session| {
+    Thread::in_session(|thread, session| {
         let (vm, mut findings) = (session.vm(env), Findings::default());
         session.linked.fetch_add(1, Relaxed);
         session.survey.consider(vm, class, |_| true, &mut findings);
         session.survey.scan(vm, Vec::new(), &mut findings);
-        session.rewrite(vm, findings);
+        session.order_rewrite(thread, findings);
     });
 }
 
 extern "C" fn on_collected(_: Tool, tag: u64) {
-    Thread::in_session(|_, session| session.objects.note_death(tag));
+    Thread::in_session(|_, session| session.objects.note_death(tag).then(|| session.alarm.sound()));
 }

@@ -45,7 +45,11 @@ impl Site {
         (class, method): (&str, &Member),
         heirs: Vec<Weak>,
     ) -> (Self, Vec<(Local, u8)>) {
-        let this = (Local::This, format!("L{class};"));
+        // Its fields are those of the class that the pattern names, wherever the method is.
+        let this = (
+            Local::This,
+            format!("L{};", pattern.class.as_deref().filter(|_| aim.lambda.is_none()).unwrap_or_default()),
+        );
         let has_receiver = method.flags & STATIC == 0;
         let parameters = descriptor::parameters(&method.descriptor)
             .enumerate()

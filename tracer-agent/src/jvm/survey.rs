@@ -7,11 +7,12 @@ use alloc::vec::Vec;
 use rustix_futex_sync::Mutex;
 
 use super::aims::{Aim, Declared, Lambda};
-use super::classes::{Named, Vm, is_lambda};
+use super::classes::{Named, Vm, is_lambda, is_off_limits};
 use super::jni::{Id, Object, Weak};
-use crate::classfile::bytecode::{self, INVOKE_INTERFACE, INVOKE_VIRTUAL};
-use crate::classfile::{ABSTRACT, BRIDGE, Constants, NATIVE, PRIVATE, STATIC, descriptor};
-use crate::protocol::{Match, Obstacle, Pattern};
+use super::lineage::{Lineage, declared};
+use crate::classfile::bytecode::{INVOKE_INTERFACE, INVOKE_VIRTUAL};
+use crate::classfile::{ABSTRACT, NATIVE, PRIVATE, descriptor};
+use crate::protocol::{Match, Member, Obstacle, Pattern};
 
 /// A method reference can be to another lambda's method. Longer chains than this are not followed.
 const MAX_HOPS: usize = 2;
@@ -116,49 +117,50 @@ impl Survey {
     ) {
         vm.env.frame(|| {
             let ancestry = vm.ancestry(class);
-            let names = || ancestry.iter().map(|named| &*named.name);
-            for (number, aim) in
-                self.aims.iter().filter(|&(number, aim)| is_wanted(number) && aim.covers(names()))
-            {
-                let Some((own, methods)) =
-                    ancestry.first().and_then(|own| Some((own, declared(vm, own.class, aim)?)))
-                else {
-                    return;
+            let (own, supertypes) = ancestry.split_first().filter(|(own, _)| !is_off_limits(&own.name))?;
+            let covers = |aim: &Aim| aim.covers(ancestry.iter().map(|named| &*named.name));
+            for (number, aim) in self.aims.iter().filter(|&(number, aim)| is_wanted(number) && covers(aim)) {
+                let (ids, methods): (Vec<_>, Vec<_>) = declared(vm, class, aim)?.into_iter().unzip();
+                let lineage =
+                    Lineage::of(vm, (aim, &self.patterns[aim.pattern]), (&own.name, &methods), supertypes)?;
+                // A lambda that the pattern means is counted itself, and not again for one that refers to it.
+                let is_counted = || {
+                    aim.lambda.is_some()
+                        && self
+                            .aims
+                            .get(aim.pattern)
+                            .is_some_and(|named| named.method == aim.method && covers(named))
                 };
-                if is_lambda(&own.name) {
-                    methods
-                        .0
-                        .iter()
-                        .zip(&methods.1)
-                        .for_each(|(&id, method)| self.follow_lambda(vm, class, (id, method), aim, findings));
-                } else {
+                if !is_lambda(&own.name) {
                     let examined = self
                         .ledger
                         .lock()
                         .examined
                         .get(&(own.name.clone(), loader_hash(vm, vm.tool.loader(class))))
                         .copied();
-                    for method in methods
-                        .1
+                    let is_stale = examined.is_none_or(|count| count <= number)
+                        || findings.reasons.contains(&Reason::Lambda(number));
+                    methods
                         .iter()
-                        .filter(|method| aim.means(&self.patterns[aim.pattern], &method.member, &methods.1))
-                    {
-                        self.note(
-                            vm,
-                            own,
-                            method,
-                            aim,
-                            examined.is_none_or(|count| count <= number)
-                                || findings.reasons.contains(&Reason::Lambda(number)),
-                            findings,
-                        );
-                    }
+                        .filter(|method| lineage.means(&method.member))
+                        .for_each(|method| self.note(vm, own, method, aim, is_stale, findings));
+                } else if !is_counted() {
+                    ids.into_iter()
+                        .zip(&methods)
+                        .for_each(|method| self.follow_lambda(vm, class, method, aim, findings));
                 }
                 if aim.class.is_some() && aim.covers_subtypes() {
-                    self.find_inherited(vm, &ancestry, (number, aim), findings);
+                    self.find_inherited(vm, &ancestry, (number, aim, &lineage), findings);
                 }
             }
+            Some(())
         });
+    }
+
+    pub fn found(&self, aim: &Aim, class: &str, method: &Member) -> Match {
+        let (pattern, lambda_arity) =
+            (self.patterns[aim.pattern].number, aim.lambda.as_ref().map(|lambda| lambda.arity));
+        Match { pattern, class: class.into(), method: method.clone(), lambda_arity, obstacle: None }
     }
 
     fn note(
@@ -171,11 +173,8 @@ impl Survey {
         findings: &mut Findings,
     ) {
         let found = Match {
-            pattern: self.patterns[aim.pattern].number,
-            class: class.name.clone(),
-            method: member.clone(),
-            lambda_arity: aim.lambda.as_ref().map(|lambda| lambda.arity),
             obstacle: (member.flags & NATIVE != 0).then_some(Obstacle::Native),
+            ..self.found(aim, &class.name, member)
         };
         let is_listed =
             |(stale, known): &(Weak, Match)| known.class == class.name && vm.env.is_same(stale, class.class);
@@ -189,35 +188,28 @@ impl Survey {
         &self,
         vm: Vm,
         ancestry: &[Named],
-        (number, aim): (usize, &Aim),
+        (number, aim, lineage): (usize, &Aim, &Lineage),
         findings: &mut Findings,
     ) {
-        let heirs = Vec::from_iter(ancestry.iter().filter(|named| aim.is_class(&named.name)));
-        let (mut overridden, mut bridges) = (BTreeSet::new(), Vec::new());
+        let (heirs, mut overridden) =
+            (Vec::from_iter(ancestry.iter().filter(|named| aim.is_class(&named.name))), BTreeSet::new());
         for ancestor in ancestry {
-            let Some((_, methods)) = declared(vm, ancestor.class, aim) else { continue };
-            let (more, methods): (Vec<_>, Vec<_>) =
-                methods.into_iter().partition(|method| method.member.flags & BRIDGE != 0);
             let is_covered = heirs.iter().any(|heir| vm.env.is_subtype(ancestor.class, heir.class));
             // A bridge to a method of the same descriptor only makes that public.
-            let hides = |bridge: &&Declared| bridge.forwards_to.as_ref() != Some(&bridge.member.descriptor);
-            overridden.extend(more.iter().filter(hides).map(|bridge| bridge.member.descriptor.clone()));
-            bridges.extend(more);
-            for method in methods
-                .iter()
-                .filter(|method| overridden.insert(method.member.descriptor.clone()) && !is_covered)
+            let hides = |method: &Declared| method.forwards_to.as_ref() != Some(&method.member.descriptor);
+            for (_, method) in
+                declared(vm, ancestor.class, aim).into_iter().flatten().filter(|(_, method)| hides(method))
             {
-                // A static method is inherited only by the name of the aim's own class.
-                let is_reached = method.member.flags & PRIVATE == 0
-                    && (method.member.flags & STATIC == 0 || aim.is_class(&ancestry[0].name));
-                if is_reached && aim.means(&self.patterns[aim.pattern], &method.member, &bridges) {
-                    let reasons = Vec::from_iter(
-                        heirs
-                            .iter()
-                            .filter_map(|heir| self.inherit(vm, number, ancestor.class, method, heir.class)),
-                    );
+                let is_inherited = overridden.insert(method.member.descriptor.clone())
+                    && !is_covered
+                    && method.member.flags & PRIVATE == 0;
+                if is_inherited && lineage.means(&method.member) {
+                    let reasons =
+                        Vec::from_iter(heirs.iter().filter_map(|heir| {
+                            self.inherit(vm, number, ancestor.class, &method, heir.class)
+                        }));
                     if reasons.into_iter().filter(|&reason| findings.reasons.insert(reason)).count() > 0 {
-                        self.note(vm, ancestor, method, aim, true, findings);
+                        self.note(vm, ancestor, &method, aim, true, findings);
                     }
                 }
             }
@@ -253,33 +245,29 @@ impl Survey {
         findings: &mut Findings,
     ) {
         let hops = aim.lambda.as_ref().map_or(0, |lambda| lambda.hops + 1);
-        let Some((count, bytes)) = vm
-            .tool
-            .constants(class)
-            .filter(|_| hops <= MAX_HOPS && aim.fits(&self.patterns[aim.pattern], member))
-        else {
+        if hops > MAX_HOPS || !aim.fits(&self.patterns[aim.pattern], member) {
             return;
-        };
-        let target = Constants::parse(count, &bytes)
-            .and_then(|constants| bytecode::forwarded_call(&vm.tool.instructions(id), &constants));
-        let Some((opcode, target)) = target else { return };
-        let is_body = target.name.starts_with("lambda$");
-        let lambda = Lambda {
-            descriptor: target.descriptor.into(),
-            arity: aim
-                .lambda
-                .as_ref()
-                .map_or(descriptor::parameters(&member.descriptor).count(), |outer| outer.arity),
-            hops,
-            is_virtual: matches!(opcode, INVOKE_VIRTUAL | INVOKE_INTERFACE) && !is_body,
-            is_exclusive: is_body && hops == 0,
-        };
-        let new = Aim {
-            pattern: aim.pattern,
-            class: Some(target.class.into()),
-            method: target.name.into(),
-            lambda: Some(lambda),
-        };
+        }
+        let new = vm.forwarded_call(class, id, |opcode, target| {
+            let is_body = target.name.starts_with("lambda$");
+            let lambda = Lambda {
+                descriptor: target.descriptor.into(),
+                arity: aim
+                    .lambda
+                    .as_ref()
+                    .map_or(descriptor::parameters(&member.descriptor).count(), |outer| outer.arity),
+                hops,
+                is_virtual: matches!(opcode, INVOKE_VIRTUAL | INVOKE_INTERFACE) && !is_body,
+                is_exclusive: is_body && hops == 0,
+            };
+            Aim {
+                pattern: aim.pattern,
+                class: Some(target.class.into()),
+                method: target.name.into(),
+                lambda: Some(lambda),
+            }
+        });
+        let Some(new) = new else { return };
         let ledger = self.ledger.lock();
         let known = self.aims.iter().find(|(_, known)| **known == new).map(|(number, _)| number);
         let reason = Reason::Lambda(known.unwrap_or_else(|| self.aims.push(new)));
@@ -289,31 +277,4 @@ impl Survey {
 
 pub fn loader_hash(vm: Vm, loader: Option<Object>) -> i32 {
     loader.map_or(0, |loader| vm.tool.identity_hash(loader))
-}
-
-/// A class's methods of the aim's name.
-fn declared(vm: Vm, class: Object, aim: &Aim) -> Option<(Vec<Id>, Vec<Declared>)> {
-    let forwarded = |id| {
-        let (count, bytes) = vm.tool.constants(class)?;
-        Some(
-            bytecode::forwarded_call(&vm.tool.instructions(id), &Constants::parse(count, &bytes)?)?
-                .1
-                .descriptor
-                .into(),
-        )
-    };
-    let named = vm.tool.methods(class)?.into_iter().filter(|(_, member)| member.name == aim.method);
-    Some(
-        named
-            .map(|(id, member)| {
-                (
-                    id,
-                    Declared {
-                        forwards_to: (member.flags & BRIDGE != 0).then(|| forwarded(id)).flatten(),
-                        member,
-                    },
-                )
-            })
-            .unzip(),
-    )
 }

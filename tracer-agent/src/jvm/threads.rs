@@ -10,7 +10,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, compiler_fence};
 
 use pltrace_evaluator::{Evaluator, Value};
-use rustix_futex_sync::Once;
+use rustix_futex_sync::OnceLock;
 
 use super::session::Session;
 use crate::message::Message;
@@ -32,6 +32,8 @@ pub struct Thread {
     pub tid: Cell<u32>,
     /// Whether virtual threads run on it, once that is known.
     pub is_carrier: Cell<Option<bool>>,
+    /// It does the jobs, and so must not wait for one.
+    pub is_rewriter: Cell<bool>,
     is_muted: Cell<bool>,
     loading: RefCell<Vec<String>>,
     pub scratch: RefCell<Scratch>,
@@ -70,7 +72,7 @@ impl Thread {
         });
         thread.tid.set(rustix::thread::gettid().as_raw_pid() as u32);
         thread.is_carrier.set(None);
-        // SAFETY: the key exists, since a session has begun.
+        // SAFETY: the key exists, since the agent has been prepared.
         unsafe { pthread_setspecific(KEY.load(Relaxed), (&raw const *thread).cast()) };
         thread
     }
@@ -102,6 +104,13 @@ impl Thread {
         (work(), self.is_muted.set(was_muted)).0
     }
 
+    /// Runs `work` as the agent's own.
+    pub fn as_agent<T>(work: impl FnOnce() -> T) -> T {
+        let thread = Self::current();
+        thread.is_rewriter.set(true);
+        (thread.muted(work), thread.is_rewriter.set(false)).0
+    }
+
     pub fn unless_loading<T>(&self, class: &str, work: impl FnOnce() -> Option<T>) -> Option<T> {
         if self.loading.borrow().iter().any(|name| name == class) {
             return None;
@@ -118,17 +127,22 @@ unsafe extern "C" fn on_exit(thread: *mut c_void) {
     thread.is_taken.store(false, Release);
 }
 
-/// Makes a session the one that threads enter. It stays valid until it is withdrawn.
-pub fn publish(session: Session) -> Option<&'static Session> {
-    static ONCE: Once = Once::new();
-    static HAS_KEY: AtomicBool = AtomicBool::new(false);
+/// Nothing else here may be used unless this has returned true.
+pub fn prepare() -> bool {
+    static HAS_KEY: OnceLock<bool> = OnceLock::new();
     // SAFETY: the destructor fits the values that the key is given.
-    ONCE.call_once(|| HAS_KEY.store(unsafe { pthread_key_create(KEY.as_ptr(), on_exit) } == 0, Relaxed));
-    HAS_KEY.load(Relaxed).then(|| {
-        let session = Box::leak(Box::new(session));
-        SESSION.store(session, Release);
-        &*session
-    })
+    *HAS_KEY.get_or_init(|| unsafe { pthread_key_create(KEY.as_ptr(), on_exit) } == 0)
+}
+
+/// Makes a session the one that threads enter. It stays valid until it is withdrawn.
+pub fn publish(session: Session) -> &'static Session {
+    let session = Box::leak(Box::new(session));
+    SESSION.store(session, Release);
+    session
+}
+
+pub fn is_current(session: &Session) -> bool {
+    core::ptr::eq(SESSION.load(SeqCst), session)
 }
 
 /// Ends the session, and gives it to `last`. Returns whether it was then freed, which it is not while some thread stays

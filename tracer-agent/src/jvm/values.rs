@@ -214,8 +214,8 @@ fn follow<'f>(
 /// As in Java, the declared type's field comes before one that a subclass has given the same name.
 fn find_field(vm: Vm, class: Object, declared: &str, name: &str) -> Option<Field> {
     let ancestry = vm.ancestry(class);
-    let (below, from_declared) =
-        ancestry.split_at(ancestry.iter().position(|named| named.name == declared).unwrap_or_default());
+    let (below, from_declared) = ancestry
+        .split_at(ancestry.iter().position(|named| is_called(&named.name, declared)).unwrap_or_default());
     from_declared.iter().chain(below).find_map(|named| {
         let (id, field) = vm.tool.fields(named.class)?.into_iter().find(|(_, field)| field.name == name)?;
         Some(Field {

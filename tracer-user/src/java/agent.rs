@@ -2,12 +2,12 @@
 
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use nix::sys::socket::{getsockopt, sockopt};
 use pltrace_agent::channel::Channel;
-use pltrace_agent::protocol::{Class, Command, Match, Report};
+use pltrace_agent::protocol::{Class, Command, Report};
 use pltrace_monitor::Printable;
 use rustix::io::Errno;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
@@ -20,7 +20,7 @@ use crate::target::{CodeFile, Process, Roles};
 
 /// Rewriting waits for every thread of the JVM to pause.
 const PATIENCE: Duration = Duration::from_secs(30);
-const MAX_REPORTS: usize = 2_000_000;
+const MAX_ANSWER_BYTES: usize = 128 << 20;
 
 pub struct Agent {
     pub process: Process,
@@ -34,6 +34,8 @@ pub enum Greeting {
     /// Its copy of the library serves another pltrace.
     Busy,
     NotYet(Channel),
+    /// Its JVM has exited meanwhile.
+    Gone,
     Stranger,
 }
 
@@ -78,6 +80,7 @@ impl Agent {
                     .for_each(|way| _ = set_socket_timeout(&channel, way, Some(PATIENCE)));
                 Greeting::Ready(Self { process, roles, channel, code })
             }
+            (Ok((Report::Hello { token, .. }, _)), Err(_)) if token == expected => Greeting::Gone,
             _ => Greeting::Stranger,
         }
     }
@@ -101,14 +104,23 @@ impl Agent {
     /// The reports up to the end of the last command.
     pub fn answer(&self) -> Result<Vec<Report>> {
         let mut reports = Vec::new();
-        while reports.len() < MAX_REPORTS {
-            match self.channel.receive(RecvFlags::empty()).map_err(|error| self.failure(error))?.0 {
-                Report::Done => return Ok(reports),
+        for report in self.reports() {
+            match report.map_err(|error| self.failure(error))? {
+                Report::Done => break,
                 Report::Failed(reason) => bail!("{self} cannot be monitored: {}", Printable(&reason)),
                 report => reports.push(report),
             }
         }
-        Err(self.failure(Errno::PROTO))
+        Ok(reports)
+    }
+
+    /// They never end, but turn into errors when there have been too many, or for too long.
+    fn reports(&self) -> impl Iterator<Item = Result<Report, Errno>> {
+        let (start, mut budget) = (Instant::now(), MAX_ANSWER_BYTES);
+        std::iter::repeat_with(move || match start.elapsed() < PATIENCE {
+            true => self.channel.receive_within(RecvFlags::empty(), &mut budget).map(|(report, _)| report),
+            false => Err(Errno::AGAIN),
+        })
     }
 
     pub fn classes(&self, command: &Command) -> Result<Vec<Class>> {
@@ -120,12 +132,8 @@ impl Agent {
             .collect())
     }
 
-    pub fn matches(&self) -> Result<Vec<Match>> {
-        self.answer().map(found)
-    }
-
     /// Waits for it to close its socket, which it does when it has restored the classes.
-    pub fn last_matches(&self) -> Vec<Match> {
+    pub fn last_reports(&self) -> Vec<Report> {
         let warn = |&error: &Errno| {
             if error == Errno::AGAIN {
                 console::warning(&format!(
@@ -134,10 +142,7 @@ impl Agent {
                 ));
             }
         };
-        found(
-            std::iter::from_fn(|| Some(self.channel.receive(RecvFlags::empty()).inspect_err(warn).ok()?.0))
-                .take(MAX_REPORTS),
-        )
+        self.reports().map_while(|report| report.inspect_err(warn).ok()).collect()
     }
 
     fn failure(&self, error: Errno) -> anyhow::Error {
@@ -147,13 +152,6 @@ impl Agent {
             other => anyhow!("cannot talk to the agent in {self}: {other}"),
         }
     }
-}
-
-fn found(reports: impl IntoIterator<Item = Report>) -> Vec<Match> {
-    reports
-        .into_iter()
-        .filter_map(|report| if let Report::Found(found) = report { Some(found) } else { None })
-        .collect()
 }
 
 impl std::fmt::Display for Agent {

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use procfs::process::Status;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::Signal;
 use rustix::thread::{Gid, Uid, set_thread_res_gid, set_thread_res_uid};
 
@@ -96,7 +97,18 @@ fn as_its_user<T: Send>(status: &Status, work: impl FnOnce() -> T + Send) -> T {
 
 fn try_connect(pid: u32, status: &Status, root: &Root, own_pid: i32) -> Option<UnixStream> {
     let socket = root.find(Path::new(&format!("/tmp/.java_pid{own_pid}"))).ok()?;
-    let stream = as_its_user(status, || UnixStream::connect(through(&socket))).ok()?;
+    // Whoever owns it could keep a blocking call waiting.
+    let connect = || {
+        let stream = rustix::net::socket_with(
+            AddressFamily::UNIX,
+            SocketType::STREAM,
+            SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+            None,
+        )?;
+        rustix::net::connect(&stream, &SocketAddrUnix::new(through(&socket))?)
+            .map(|()| UnixStream::from(stream))
+    };
+    let stream = as_its_user(status, connect).ok().filter(|stream| stream.set_nonblocking(false).is_ok())?;
     // Anyone can make a socket of that name.
     let peer = nix::sys::socket::getsockopt(&stream, nix::sys::socket::sockopt::PeerCredentials).ok()?;
     (peer.pid() as u32 == pid).then_some(stream)

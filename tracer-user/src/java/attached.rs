@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use pltrace_agent::channel::Channel;
-use pltrace_agent::protocol::{Command, Match, Report};
+use pltrace_agent::protocol::{Command, Report};
 use pltrace_monitor::{Diagnostic, EventId, Printable, Spec, Stamp, Time};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
@@ -29,6 +29,8 @@ use crate::technology::{Condition, Source, Unresolved, describe};
 
 /// Each JVM numbers its objects from a multiple of this.
 const OBJECTS_IN_A_MACHINE: u64 = 1 << 44;
+const MAX_SILENT_CALLERS: usize = 256;
+const UNSEEN_MACHINE: &str = "a JVM ran unseen, since pltrace did not answer it in time";
 const REPORTS_IN_A_DRAIN: usize = 4;
 /// A process closes its files a moment before it counts as having exited.
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
@@ -47,7 +49,9 @@ pub struct Attached {
     loading: Vec<(u32, JoinHandle<Result<Agent>>)>,
     /// Loaded late, and waiting for the kernel to probe their libraries.
     loaded: Vec<Agent>,
+    /// These two have patterns' numbers.
     matched: HashSet<u16>,
+    known_exceptions: HashSet<u16>,
     waker: Epoll,
     /// Each takes its place in the order once the watermark has passed it.
     later: VecDeque<Item>,
@@ -59,8 +63,9 @@ pub struct Attached {
 struct Machine {
     agent: Agent,
     pool: Option<PoolReader>,
-    /// It has been running unseen, and its methods are being rewritten.
+    /// It ran unseen until it answered `Start`.
     is_catching_up: bool,
+    has_answered: bool,
     has_left: bool,
 }
 
@@ -86,6 +91,7 @@ impl Attached {
             loading: Vec::new(),
             loaded: Vec::new(),
             matched: HashSet::new(),
+            known_exceptions: HashSet::new(),
             waker: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
             later: VecDeque::new(),
             watermark: clock::now(),
@@ -107,7 +113,8 @@ impl Attached {
         for agent in agents {
             attached.relay(&agent)?;
             attached.start(agent, false)?;
-            let matches = attached.machines.last().map(|machine| machine.agent.matches()).transpose()?;
+            let matches = attached.machines.last().map(|machine| machine.agent.answer()).transpose()?;
+            attached.machines.iter_mut().for_each(|machine| machine.has_answered = true);
             errors.extend(matches.into_iter().flatten().filter_map(|found| attached.note(&found)));
         }
         Unresolved::check(&attached.spec, errors)?;
@@ -138,11 +145,15 @@ impl Attached {
         agent.send(&Command::Start { patterns, first_object }, file.as_ref().map(AsFd::as_fd))?;
         _ = self.watch(&agent.channel);
         self.started += 1;
-        self.machines.push(Machine { agent, pool, is_catching_up, has_left: false });
+        self.machines.push(Machine { agent, pool, is_catching_up, has_answered: false, has_left: false });
         Ok(())
     }
 
-    fn note(&mut self, found: &Match) -> Option<Diagnostic> {
+    fn note(&mut self, report: &Report) -> Option<Diagnostic> {
+        if let Report::KnowsException(pattern) = report {
+            self.known_exceptions.insert(*pattern);
+        }
+        let Report::Found(found) = report else { return None };
         self.matched.insert(found.pattern);
         obstacle(self.wanted.get(usize::from(found.pattern))?, found)
     }
@@ -161,7 +172,10 @@ impl Attached {
                     Greeting::Ready(agent) => {
                         self.start(agent, false).unwrap_or_else(|error| darken(format!("{error:#}")))
                     }
-                    Greeting::NotYet(channel) => self.launched.1.push(channel),
+                    Greeting::NotYet(channel) if self.launched.1.len() < MAX_SILENT_CALLERS => {
+                        self.launched.1.push(channel)
+                    }
+                    Greeting::NotYet(_) | Greeting::Gone => darken(UNSEEN_MACHINE.into()),
                     Greeting::Busy | Greeting::Stranger => {}
                 }
             }
@@ -205,13 +219,15 @@ impl Attached {
                     clock::now(),
                     Content::Deaths(home(machine.agent.process.pid), objects),
                 )),
-                Ok(Report::Found(found)) => {
+                Ok(found @ (Report::Found(_) | Report::KnowsException(_))) => {
                     self.note(&found).into_iter().for_each(|error| darken(describe(&self.spec, &error)))
                 }
                 Ok(Report::Failed(reason)) => {
                     darken(format!("{} cannot be monitored: {}", machine.agent, Printable(&reason)))
                 }
-                Ok(Report::Done) if std::mem::take(&mut machine.is_catching_up) => {
+                Ok(Report::Done)
+                    if !std::mem::replace(&mut machine.has_answered, true) && machine.is_catching_up =>
+                {
                     self.later.push_back(Item::at(clock::now(), Content::SightReturns))
                 }
                 Ok(_) => {}
@@ -223,7 +239,8 @@ impl Attached {
                             "the agent in {} has given up, after pltrace kept it waiting",
                             machine.agent
                         ));
-                    } else if machine.is_catching_up {
+                    } else if !machine.has_answered {
+                        (!machine.is_catching_up).then(|| darken(UNSEEN_MACHINE.into()));
                         self.later.push_back(Item::at(clock::now(), Content::SightReturns));
                     }
                     return false;
@@ -307,15 +324,20 @@ impl Source for Attached {
 
     fn detach(&mut self) {
         self.machines.iter().for_each(|machine| _ = machine.agent.send(&Command::Stop, None));
-        for found in Vec::from_iter(self.machines.iter().flat_map(|machine| machine.agent.last_matches())) {
+        for found in Vec::from_iter(self.machines.iter().flat_map(|machine| machine.agent.last_reports())) {
             let obstacle = self.note(&found).map(|error| Content::SightEnds(describe(&self.spec, &error)));
             self.later.extend(obstacle.map(|content| Item::at(self.watermark, content)));
         }
-        for wanted in self.wanted.iter().filter(|wanted| !self.matched.contains(&wanted.pattern.number)) {
-            let error = Diagnostic::error(
-                wanted.span,
-                "no class that a JVM loaded had a method that fits this pattern",
-            );
+        for Wanted { pattern, span, written, .. } in &self.wanted {
+            let error = match written.throwing.as_ref().and_then(|thrown| thrown.written_type.as_ref()) {
+                _ if !self.matched.contains(&pattern.number) => {
+                    Diagnostic::error(*span, "no class that a JVM loaded had a method that fits this pattern")
+                }
+                Some(class) if !self.known_exceptions.contains(&pattern.number) => {
+                    Diagnostic::error(class.span, format!("no JVM loaded a class `{}`", class.text))
+                }
+                _ => continue,
+            };
             self.later.push_back(Item::at(clock::now(), Content::Blind(describe(&self.spec, &error))));
         }
         self.is_detached = true;

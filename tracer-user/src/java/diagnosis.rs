@@ -4,7 +4,10 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use pltrace_agent::classfile::{ABSTRACT, BRIDGE, descriptor};
-use pltrace_agent::protocol::{self, CONSTRUCTOR, Class, Command, Match, Moment, Root, Step, is_called};
+use pltrace_agent::protocol::{
+    self, CONSTRUCTOR, Class, Command, Match, Moment, Report, Root, Step, is_called,
+};
+use pltrace_monitor::ast::Name;
 use pltrace_monitor::{Diagnostic, Printable, Read, Value, quoted_list};
 
 use super::agent::Agent;
@@ -19,6 +22,7 @@ const THROUGH_KERNEL: u32 = 1400;
 const INLINE: u32 = 50;
 const REFERENCE: u32 = 80;
 
+const LATER: &str = "it is looked for in each class that is loaded later";
 const LISTED_OVERLOADS: usize = 5;
 
 #[derive(Default)]
@@ -45,7 +49,9 @@ impl Diagnosis {
         let (mut diagnosis, mut matches) = (Self::default(), Vec::new());
         for agent in agents {
             agent.send(&Command::Survey(Wanted::patterns_for(all, agent.roles)), None)?;
-            matches.extend(agent.matches()?.into_iter().map(|found| (agent, found)));
+            matches.extend(agent.answer()?.into_iter().filter_map(|report| {
+                if let Report::Found(found) = report { Some((agent, found)) } else { None }
+            }));
         }
         matches.sort_by_cached_key(|(agent, found)| (agent.process.pid, found.class.clone()));
         for wanted in all {
@@ -67,7 +73,8 @@ impl Diagnosis {
                     );
                     diagnosis.diagnostics.push(error.help("give the pid of the `java` process itself"));
                 }
-                _ => {}
+                Some(agent) => diagnosis.check_exception(wanted, agent)?,
+                None => {}
             }
             if diagnosis.explanations.iter().all(|explanation| explanation.event != wanted.event) {
                 diagnosis.explain(
@@ -89,45 +96,40 @@ impl Diagnosis {
         Ok(&self.families[&key])
     }
 
+    fn check_exception(&mut self, wanted: &Wanted, agent: &Agent) -> Result<()> {
+        let Some(class) = wanted.written.throwing.as_ref().and_then(|thrown| thrown.written_type.as_ref())
+        else {
+            return Ok(());
+        };
+        let family = self.family(agent, &class.text)?;
+        let is_thrown = |known: &Class| {
+            known.name == "java/lang/Throwable" || known.is_interface && is_called(&known.name, &class.text)
+        };
+        let diagnostic = match family.is_empty() {
+            true => Some(not_loaded(agent, class)?),
+            false => (!family.iter().any(is_thrown))
+                .then(|| Diagnostic::error(class.span, format!("`{}` is not an exception", class.text))),
+        };
+        self.diagnostics.extend(diagnostic);
+        Ok(())
+    }
+
     fn find_cause(&mut self, wanted: &Wanted, agent: &Agent) -> Result<()> {
         let (method, at) =
             (&wanted.pattern.method, wanted.written.method.as_ref().map_or(wanted.span, |name| name.span));
-        let later = "it is looked for in each class that is loaded later";
         let Some((class, written)) = wanted.pattern.class.as_ref().zip(wanted.written.class.as_ref()) else {
             let message = format!("no class that {agent} has loaded has a method `{method}` that fits");
-            self.diagnostics.push(Diagnostic::warning(at, message).help(later));
+            self.diagnostics.push(Diagnostic::warning(at, message).help(LATER));
             return Ok(());
         };
         let family = self.family(agent, class)?;
         let diagnostic = match family.iter().find(|known| is_called(&known.name, class)) {
-            None => {
-                let parts = class.split(['.', '$']).count();
-                let as_written = |known: &Class| {
-                    let names = Vec::from_iter(known.name.split(['/', '$']));
-                    names[names.len().saturating_sub(parts)..].join(".")
-                };
-                let loaded = agent.classes(&Command::ListClasses)?;
-                let simple = class.rsplit(['.', '$']).next().unwrap_or_default();
-                let elsewhere = Vec::from_iter(
-                    loaded
-                        .iter()
-                        .filter(|known| is_called(&known.name, simple))
-                        .take(3)
-                        .map(|known| dotted(&known.name)),
-                );
-                let names =
-                    Vec::from_iter(loaded.iter().map(as_written).map(|name| Printable(&name).to_string()));
-                let warning = Diagnostic::warning(
-                    written.span,
-                    format!("{agent} has loaded no class `{class}` so far"),
-                )
-                .help(later);
-                warning.suggest(class, names.iter().map(String::as_str)).help_if(
-                    !elsewhere.is_empty(),
-                    &format!("did you mean {}?", Printable(&quoted_list(&elsewhere, "or"))),
-                )
-            }
+            None => not_loaded(agent, written)?,
             Some(Class { members: None, .. }) => return Ok(()),
+            Some(Class { name, is_interface: true, .. }) if method == CONSTRUCTOR => Diagnostic::error(
+                written.span,
+                format!("{} is an interface, so it has no constructor", Printable(&dotted(name))),
+            ),
             Some(Class { name, .. }) => {
                 let methods = || {
                     family.iter().flat_map(|known| {
@@ -151,7 +153,7 @@ impl Diagnosis {
                         .help(format!("`pltrace list --pid {} {class}` shows what it has", agent.process.pid))
                         .suggest(method, methods().map(|(_, other)| &*other.name).filter(|name| !name.contains(char::is_control))),
                     false => Diagnostic::error(wanted.span, format!("the pattern does not fit {}", Printable(&quoted_list(&same, "or"))))
-                        .help("`...` stands for further arguments; a static method has no receiver, and a void one no result"),
+                        .help("`...` stands for further arguments; a static method has no receiver, a void one no result, and only overrides count in subclasses"),
                 }
             }
         };
@@ -188,7 +190,7 @@ impl Diagnosis {
             let how = if read.steps.is_empty() { start } else { format!("from {start}") };
             let kind = declared
                 .as_ref()
-                .map(|declared| format!(", a {}", Printable(&descriptor::in_source(declared))))
+                .map(|declared| format!(", of type {}", Printable(&dotted(&descriptor::in_source(declared)))))
                 .unwrap_or_default();
             values.push((
                 path(written),
@@ -272,7 +274,7 @@ impl Diagnosis {
                 _ => None,
             };
             if declared.is_none() {
-                let holder = Printable(&descriptor::in_source(&holder)).to_string();
+                let holder = Printable(&dotted(&descriptor::in_source(&holder))).to_string();
                 self.diagnostics.push(match step {
                     Step::Element(_) => Diagnostic::error(written.span, format!("{holder} is not an array")),
                     Step::Field(name) => {
@@ -288,6 +290,28 @@ impl Diagnosis {
         }
         Ok(declared)
     }
+}
+
+fn not_loaded(agent: &Agent, Name { text: class, span }: &Name) -> Result<Diagnostic> {
+    let (loaded, written) = (agent.classes(&Command::ListClasses)?, Vec::from_iter(class.split(['.', '$'])));
+    let as_written = |known: &Class| {
+        let names = Vec::from_iter(known.name.split(['/', '$']));
+        Printable(&names[names.len().saturating_sub(written.len())..].join(".")).to_string()
+    };
+    let is_elsewhere = |known: &&Class| {
+        written[0].starts_with(char::is_lowercase) && is_called(&known.name, written[written.len() - 1])
+    };
+    let (names, elsewhere) = (
+        Vec::from_iter(loaded.iter().map(as_written)),
+        Vec::from_iter(loaded.iter().filter(is_elsewhere).take(3).map(|known| dotted(&known.name))),
+    );
+    Ok(Diagnostic::warning(*span, format!("{agent} has loaded no class `{class}` so far"))
+        .help(LATER)
+        .suggest(class, names.iter().map(String::as_str))
+        .help_if(
+            !elsewhere.is_empty(),
+            &format!("did you mean {}?", Printable(&quoted_list(&elsewhere, "or"))),
+        ))
 }
 
 fn path(Read { root, steps, .. }: &Read) -> String {
@@ -308,7 +332,7 @@ fn misfit(declared: &str, read: &Read, found: &Match) -> Option<Diagnostic> {
     };
     let (actual, method) = (descriptor::in_source(declared), declaration(&found.class, &found.method, true));
     let message = format!(
-        "the spec uses `{}` as {}, but it is a {actual} in `{}`",
+        "the spec uses `{}` as {}, but its type is {actual} in `{}`",
         path(read),
         read.value_type.described(),
         Printable(&method)

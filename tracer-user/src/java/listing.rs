@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
 use pltrace_agent::classfile::{self, ABSTRACT, BRIDGE, ClassFile, NATIVE, STATIC, SYNTHETIC, descriptor};
-use pltrace_agent::protocol::{CONSTRUCTOR, Class, Command, Member};
+use pltrace_agent::protocol::{CONSTRUCTOR, Class, Command, Member, is_called};
 
 use super::agent::Agent;
 use super::hotspot;
@@ -94,7 +94,7 @@ fn loaded(agent: &Agent, query: &Query) -> Result<Vec<Class>> {
     let is_named = |class: &Class| {
         let name = dotted(&class.name).to_lowercase();
         let has_class =
-            |filter: &String| filter.rsplit_once('.').is_some_and(|(class, _)| name.ends_with(class));
+            |filter: &String| filter.rsplit_once('.').is_some_and(|(class, _)| is_called(&name, class));
         query.has_filter() && query.matches(&name) || query.filters.iter().any(has_class)
     };
     let all = agent.classes(&Command::ListClasses)?.into_iter();
@@ -114,12 +114,8 @@ fn in_file(file: &CodeFile) -> Result<Option<Vec<Class>>> {
         let mut bytes = Vec::new();
         source.take(MAX_CLASS_FILE_BYTES).read_to_end(&mut bytes).ok()?;
         let class = ClassFile::parse(&bytes)?;
-        let member = |member: &classfile::Member| Member {
-            name: member.name.into(),
-            descriptor: member.descriptor.into(),
-            flags: member.flags,
-        };
-        let members = [&class.fields, &class.methods].map(|members| members.iter().map(member).collect());
+        let members =
+            [&class.fields, &class.methods].map(|members| members.iter().map(Member::from).collect());
         Some(Class {
             name: class.name.into(),
             is_interface: class.flags & classfile::INTERFACE != 0,

@@ -17,7 +17,7 @@ use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 
 use super::records::Decoder;
 use crate::clock;
-use crate::order::{Content, Item};
+use crate::order::{Content, Item, STUCK_NANOS};
 use crate::target::Process;
 
 const EVENT_WORDS: usize = HEADER_WORDS + FEW_VALUES;
@@ -90,7 +90,8 @@ impl PoolReader {
             let end = (progress as u32 as usize).clamp(FIRST_RECORD, CHUNK_WORDS);
             if progress & IS_BUSY != 0 && !is_last {
                 let last = (end > FIRST_RECORD).then(|| self.time(chunk[end - EVENT_WORDS].load(Relaxed)));
-                limit = limit.min(last.unwrap_or(self.watermark).max(self.watermark));
+                let longest = Time::from_nanos(now.nanos - STUCK_NANOS);
+                limit = limit.min(last.unwrap_or(self.watermark).max(self.watermark).max(longest));
             }
             match load::<1>(&chunk[..end], self.positions[number]) {
                 Some([nanos]) => {
@@ -155,10 +156,7 @@ impl PoolReader {
             self.positions[chunk] = end;
             return take(Item::at(
                 self.watermark,
-                Content::Blind(format!(
-                    "JVM {} has damaged the memory that it shares with pltrace",
-                    self.pid
-                )),
+                Content::Blind(format!("a record of JVM {} came too late, or was damaged", self.pid)),
             ));
         };
         let mut stamp = Stamp { time: self.time(header.nanos), pid: self.pid, tid: self.thread(header.tid) };
@@ -197,11 +195,8 @@ impl PoolReader {
                     .last()
                     .map(|&id| (id as u32, thread))
             };
-            *threads = [(inside, inside)]
-                .into_iter()
-                .chain(Process::threads(self.pid).into_iter().flatten().filter_map(own_id))
-                .collect();
+            threads.extend(Process::threads(self.pid).into_iter().flatten().filter_map(own_id));
         }
-        threads[&inside]
+        *threads.entry(inside).or_insert(inside)
     }
 }

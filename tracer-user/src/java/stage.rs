@@ -2,15 +2,16 @@
 //!
 //! It is pltrace's, and others can only pass through it. An agent proves itself by a token from its options.
 
+use std::ffi::OsStr;
 use std::fs::{File, Permissions};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use pltrace_agent::channel::{self, Channel};
-use rustix::fs::{Mode, OFlags, StatVfsMountFlags};
+use rustix::fs::{Mode, OFlags, ResolveFlags, StatVfsMountFlags};
 use rustix::net::{SocketAddrUnix, SocketFlags};
 
 use crate::target::{CodeFile, Root, Setting, through};
@@ -42,6 +43,11 @@ fn random() -> io::Result<String> {
     Ok(format!("{:016x}", u64::from_ne_bytes(bytes)))
 }
 
+fn open_within(folder: &File, name: &OsStr, flags: OFlags) -> io::Result<File> {
+    let only_there = ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS;
+    Ok(rustix::fs::openat2(folder, name, flags | OFlags::CLOEXEC, Mode::empty(), only_there)?.into())
+}
+
 impl Stage {
     pub fn for_launch() -> Result<Self> {
         Self::anywhere(&Setting::own()?.root)
@@ -68,9 +74,13 @@ impl Stage {
         let parent = root.find(place)?;
         anyhow::ensure!(!rustix::fs::fstatvfs(&parent)?.f_flag.contains(StatVfsMountFlags::NOEXEC));
         rustix::fs::mkdirat(&parent, name, Mode::RWXU)?;
-        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let folder = File::from(rustix::fs::openat(&parent, name, flags, Mode::empty())?);
-        anyhow::ensure!(folder.metadata()?.uid() == rustix::process::geteuid().as_raw());
+        // Whoever controls the place can put something else there at any moment, so only descriptors are changed.
+        let folder = open_within(&parent, name, OFlags::DIRECTORY)?;
+        let (metadata, is_empty) =
+            (folder.metadata()?, std::fs::read_dir(through(&folder))?.next().is_none());
+        anyhow::ensure!(
+            metadata.uid() == rustix::process::geteuid().as_raw() && metadata.mode() & 0o077 == 0 && is_empty
+        );
         let stage = Self {
             path,
             parent,
@@ -80,12 +90,17 @@ impl Stage {
             is_still_needed: false,
         };
         let [library, socket] = stage.contents();
-        File::create_new(&library)?.write_all(AGENT)?;
+        let mut library = File::create_new(&library)?;
+        library.write_all(AGENT)?;
         rustix::net::bind(&stage.listener, &SocketAddrUnix::new(&socket)?)?;
         rustix::net::listen(&stage.listener, 128)?;
         rustix::io::ioctl_fionbio(&stage.listener, true)?;
-        for (path, mode) in [(library, 0o555), (socket, 0o666), (through(&stage.folder), 0o711)] {
-            std::fs::set_permissions(path, Permissions::from_mode(mode))?;
+        let socket = open_within(&stage.folder, SOCKET.as_ref(), OFlags::PATH)?;
+        anyhow::ensure!(
+            socket.metadata().is_ok_and(|metadata| metadata.file_type().is_socket() && metadata.nlink() == 1)
+        );
+        for (file, mode) in [(&library, 0o555), (&socket, 0o666), (&stage.folder, 0o711)] {
+            std::fs::set_permissions(through(file), Permissions::from_mode(mode))?;
         }
         Ok(stage)
     }

@@ -258,7 +258,7 @@ impl Scopes {
         occurrence: &Occurrence,
         context: &mut Context,
     ) {
-        let (program, table) = (context.program, &self.tables[scope]);
+        let (program, table, now) = (context.program, &self.tables[scope], context.run.index);
         let keys = &table.rows.values(row)[..program.scopes[scope].layout.keys];
         let may_have_missed_events =
             may_have_missed_events(&self.tables, program, context.run, (scope, row), rule.reads_state);
@@ -266,7 +266,7 @@ impl Scopes {
             scope,
             keys,
             may_have_missed_events,
-            history: &|| table.history.events(row, program, keys),
+            history: &|| table.history.events(row, program, keys, now),
         };
         let mut findings = std::mem::take(&mut context.run.results.findings);
         for (finding, doubted) in findings.drain(..) {

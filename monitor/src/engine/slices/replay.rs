@@ -147,7 +147,8 @@ impl Replayed {
         let Table { rows, history, .. } = &self.instances;
         if has_findings(context.run) {
             let keys = &rows.values(row)[..layout.keys];
-            common.gather_reports(job, keys, &|| history.events(row, program, keys), context);
+            let now = context.run.index;
+            common.gather_reports(job, keys, &|| history.events(row, program, keys, now), context);
         }
         context.run.results.findings.clear();
         context.run.timers.schedule(common.scope, rows, row, layout, |_| context.run.results.changed);

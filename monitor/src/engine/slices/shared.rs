@@ -226,8 +226,9 @@ impl Shared {
     }
 
     fn history(&self, job: Job, instance: &Binding, program: &Program, index: u64) -> Vec<PastEvent> {
-        let of_tree =
-            |tree: &Tree| tree.table.history.events(tree.owner(instance.key()), program, &instance.values);
+        let of_tree = |tree: &Tree| {
+            tree.table.history.events(tree.owner(instance.key()), program, &instance.values, index)
+        };
         let mut events: Vec<_> = self.trees.iter().flat_map(of_tree).collect();
         events.sort_by_key(|event| event.index);
         let event = &program.model.events[job.occurrence.id.index()];

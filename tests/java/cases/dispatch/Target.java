@@ -5,10 +5,12 @@ final class Target {
     interface Payer {
         void pay(int cents);
 
-        default void refund(int cents) { Case.say("refund", cents); }
+        default void refund(int cents) {}
     }
 
     static class Account implements Payer {
+        private final int branch = 1;
+
         @Override
         public void pay(int cents) {}
 
@@ -21,6 +23,13 @@ final class Target {
     public static class Open extends Account {}
 
     static class Savings extends Open {
+        private final int branch = 2;
+
+        /** Neither this nor the next overrides anything. */
+        static void audit(int year) {}
+
+        void refund(long cents) {}
+
         @Override
         public void pay(int cents) {
             super.pay(cents);
@@ -77,7 +86,12 @@ final class Target {
         pay((Payer)Proxy.newProxyInstance(Target.class.getClassLoader(), new Class<?>[] {Payer.class},
                                           (proxy, method, arguments) -> null),
             9);
+        Case.say("refund 10 2");
         new Savings().refund(10);
+        new Savings().refund(11L);
+        Savings.audit(2026);
+        Payer real = new Account();
+        pay(real::pay, 12);
         Case.say("voucher tea");
         new Open().pay("tea");
         Case.say("audit 2027");

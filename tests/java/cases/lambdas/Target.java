@@ -48,11 +48,13 @@ final class Target {
         price(new Shop()::quote, "oil", 4);
         Shop outlet = new Outlet();
         price(outlet::quote, "rye", 5);
+        price(new Outlet()::quote, "nut", 5);
         outlet.quote("direct", 0);
         price(Order::new, "new", 6);
         new Order("direct", 0);
         BiFunction<String, Long, Object> inner = (item, count) -> "inner";
         price(inner::apply, "fig", 7);
         inner.apply("direct", 0L);
+        price((item, count) -> inner.apply(item, count), "yam", 8);
     }
 }

@@ -13,7 +13,9 @@ pub struct Extraction {
     /// With how many of the first reads it needs.
     pub filter: Option<(Code, usize)>,
     /// By parameter.
-    pub formulas: Vec<Formula>,
+    pub(crate) formulas: Vec<Formula>,
+    /// There is no filter, and the reads are the arguments.
+    pub(crate) is_plain: bool,
 }
 
 /// A name, and the fields and elements that lead on from it.
@@ -33,7 +35,7 @@ pub enum Step {
 }
 
 #[derive(Clone, Debug)]
-pub enum Formula {
+pub(crate) enum Formula {
     Read(usize),
     Computed(Code),
 }
@@ -56,41 +58,66 @@ impl Surroundings for Occasion<'_> {
 }
 
 impl Extraction {
-    /// Whether `when` lets the event through.
-    pub fn accepts(
-        &self,
-        read: &[Value],
-        spec: &Spec,
-        stamp: Stamp,
-        evaluator: &mut Evaluator,
-    ) -> Result<bool, Fault> {
-        let Some((filter, _)) = &self.filter else { return Ok(true) };
-        Ok(evaluator.compute(filter, read, &Occasion(spec, stamp))? == true.into())
-    }
-
-    #[inline]
-    pub fn arguments(
+    /// Turns the reads at the end of `values` into the event's arguments, and returns whether `when` lets it through.
+    #[inline(always)]
+    pub fn apply(
         &self,
         event: &EventType,
-        read: &[Value],
+        values: &mut Vec<Value>,
         (spec, stamp): (&Spec, Stamp),
         evaluator: &mut Evaluator,
-    ) -> impl Iterator<Item = Value> {
-        self.formulas.iter().zip(&event.parameters).map(move |(formula, parameter)| {
-            let value = match formula {
-                Formula::Read(position) => read[*position].clone(),
-                Formula::Computed(code) => {
-                    evaluator.compute(code, read, &Occasion(spec, stamp)).unwrap_or_else(|fault| {
-                        Value::Unreadable(match fault {
-                            Fault::Unreadable(reason) => reason,
-                            Fault::WrongType => Unreadable::WrongType,
-                            Fault::TextTooLong => Unreadable::TooLong,
-                            Fault::Overflow | Fault::DivisionByZero => Unreadable::Memory,
-                        })
-                    })
-                }
-            };
-            parameter.value_type.admit(value).unwrap_or(Value::Unreadable(Unreadable::WrongType))
-        })
+    ) -> Result<bool, Fault> {
+        let start = values.len() - self.reads.len();
+        if !self.is_plain && !self.compute(values, start, &Occasion(spec, stamp), evaluator)? {
+            return Ok(false);
+        }
+        for (value, parameter) in values[start..].iter_mut().zip(&event.parameters) {
+            if parameter.value_type != ValueType::Any
+                && !matches!(
+                    (parameter.value_type, &value),
+                    (ValueType::Int | ValueType::Number, Value::Int(_))
+                )
+            {
+                *value = parameter
+                    .value_type
+                    .admit(std::mem::take(value))
+                    .unwrap_or(Value::Unreadable(Unreadable::WrongType));
+            }
+        }
+        Ok(true)
     }
+
+    fn compute(
+        &self,
+        values: &mut Vec<Value>,
+        start: usize,
+        occasion: &Occasion,
+        evaluator: &mut Evaluator,
+    ) -> Result<bool, Fault> {
+        let reads = start..values.len();
+        if let Some((filter, _)) = &self.filter
+            && evaluator.compute(filter, &values[start..], occasion)? != true.into()
+        {
+            return Ok(false);
+        }
+        for formula in &self.formulas {
+            values.push(match formula {
+                Formula::Read(position) => values[start + position].clone(),
+                Formula::Computed(code) => {
+                    evaluator.compute(code, &values[reads.clone()], occasion).unwrap_or_else(unreadable)
+                }
+            });
+        }
+        values.drain(reads);
+        Ok(true)
+    }
+}
+
+fn unreadable(fault: Fault) -> Value {
+    Value::Unreadable(match fault {
+        Fault::Unreadable(reason) => reason,
+        Fault::WrongType => Unreadable::WrongType,
+        Fault::TextTooLong => Unreadable::TooLong,
+        Fault::Overflow | Fault::DivisionByZero => Unreadable::Memory,
+    })
 }

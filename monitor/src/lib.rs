@@ -35,7 +35,7 @@ mod usage;
 
 pub use diagnostic::{Diagnostic, Location, Sources, Span, near_names, plural, quoted_list};
 pub use event::{Event, EventId, EventType, Input, Parameter, Stamp, ValueType};
-pub use extraction::{Extraction, Formula, Read, Step};
+pub use extraction::{Extraction, Read, Step};
 pub use monitor::{Ending, Indexing, LimitExceeded, Monitor, Options, SendError, Summary, Verdict};
 pub use observer::{Action, Log, Observer, PastEvent, Question, Violation};
 pub use pltrace_evaluator::{

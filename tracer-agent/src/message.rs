@@ -92,7 +92,7 @@ impl Message {
     }
 }
 
-/// Replaces `values`, and returns the pattern's number and any virtual thread's. Fails if the parts do not fit.
+/// Appends to `values`, and returns the pattern's number and any virtual thread's. Fails if the parts do not fit.
 #[inline(always)]
 pub fn decode(
     words: &[u64; FEW_VALUES],
@@ -105,8 +105,9 @@ pub fn decode(
         _ => Some(u32::from_le_bytes(take_last(&mut bytes, 4)?.try_into().ok()?)),
     };
     let kinds = (words[0] & !IS_VIRTUAL) >> PATTERN_BITS;
-    values.resize((64 - kinds.leading_zeros() as usize).div_ceil(KIND_BITS), Value::Null);
-    for (position, value) in values.iter_mut().enumerate().rev() {
+    let start = values.len();
+    values.extend((0..(64 - kinds.leading_zeros() as usize).div_ceil(KIND_BITS)).map(|_| Value::Null));
+    for (position, value) in values[start..].iter_mut().enumerate().rev() {
         let word = match words.get(1 + position) {
             Some(&word) => word,
             None => u64::from_le_bytes(take_last(&mut bytes, 8)?.try_into().ok()?),

@@ -12,7 +12,7 @@ use rustix::fd::AsFd;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use crate::message::Message;
-use crate::runtime::{monotonic_nanos, sleep};
+use crate::runtime::{monotonic_nanos, prefetch_for_writing, sleep};
 
 pub const CHUNK_WORDS: usize = 4096;
 pub const HEADER_WORDS: usize = size_of::<Header>() / 8;
@@ -28,6 +28,7 @@ pub const IS_CLOSED: u64 = 1 << 33;
 /// How long a thread waits for a free chunk. After that, none waits until the reader has moved.
 const PATIENCE_NANOS: u64 = 1_000_000_000;
 const NAP_MICROSECONDS: i64 = 200;
+const PREFETCHED_WORDS: usize = 32;
 const CHUNKS_BETWEEN_WAKES: u64 = 16;
 
 /// The start of the first chunk, which holds no records.
@@ -181,6 +182,8 @@ impl Writer {
         fill(event, &as_words(header));
         fill(&event[HEADER_WORDS..], words);
         self.end += length;
+        // The JVM has a fence after each native call, which would wait for lines that the reader last had.
+        chunk.get(self.end + PREFETCHED_WORDS).into_iter().for_each(prefetch_for_writing);
         chunk[PROGRESS].store(self.end as u64, Release);
         // The last chunks are only lent, so that any number of threads gets a turn.
         if self.chunk >= pool.chunks - pool.chunks / 8 {

@@ -34,6 +34,12 @@ pub fn monotonic_nanos() -> u64 {
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
+#[inline(always)]
+pub fn prefetch_for_writing<T>(place: &T) {
+    // SAFETY: it is only a hint.
+    unsafe { core::arch::asm!("prefetchw [{}]", in(reg) place, options(readonly, nostack, preserves_flags)) }
+}
+
 pub fn spawn(work: Work) {
     /// musl's default is too small for Java code.
     const STACK_BYTES: usize = 2 << 20;

@@ -4,9 +4,9 @@
 //! The [`Merger`] releases events in stamp order below the least watermark.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use pltrace_monitor::{Event, EventId, Input, Object, Process, Stamp, Time, Value};
-use smallvec::SmallVec;
 
 /// A source whose watermark stands still for this long stops holding the others, and the clocks, back.
 pub const STUCK_NANOS: i64 = 5 * Time::NANOS_PER_SECOND;
@@ -19,7 +19,8 @@ pub struct Item {
 }
 
 pub enum Content {
-    Event(EventId, SmallVec<[Value; 4]>),
+    /// With the place of its arguments among its lane's values.
+    Event(EventId, Range<usize>),
     /// Events may have been missed, for this reason.
     Blind(String),
     /// The same from here on, until sight returns.
@@ -30,6 +31,13 @@ pub enum Content {
     Deaths(Process, Vec<u64>),
     /// It only carries the count of losses.
     Nothing,
+}
+
+impl Content {
+    pub fn exit(pid: u32, values: &mut Vec<Value>) -> Self {
+        values.push(pid.into());
+        Self::Event(EventId::EXIT, values.len() - 1..values.len())
+    }
 }
 
 impl Item {
@@ -45,6 +53,10 @@ pub enum Released<'a> {
 
 pub struct Lane {
     items: VecDeque<Item>,
+    /// An event's arguments are written here once, and never moved while it is on its way.
+    pub values: Vec<Value>,
+    /// If this is set, items are only sorted when the watermark is next advanced.
+    pub is_unsorted: bool,
     watermark: Time,
     /// When the source last made progress, or none if it has done so since the merger last looked.
     still_since: Option<Time>,
@@ -53,10 +65,11 @@ pub struct Lane {
 
 impl Lane {
     /// Items arrive nearly in order: a thread can be preempted between taking its place and its stamp.
+    #[inline(always)]
     pub fn push(&mut self, item: Item) {
         self.still_since = None;
         match self.items.back() {
-            Some(last) if last.stamp.time > item.stamp.time => {
+            Some(last) if last.stamp.time > item.stamp.time && !self.is_unsorted => {
                 self.items.insert(
                     self.items.partition_point(|earlier| earlier.stamp.time <= item.stamp.time),
                     item,
@@ -66,11 +79,34 @@ impl Lane {
         }
     }
 
+    pub fn push_exit(&mut self, time: Time, pid: u32) {
+        let content = Content::exit(pid, &mut self.values);
+        self.push(Item { stamp: Stamp { time, pid, tid: pid }, lost: 0, content });
+    }
+
+    /// Drops the values of the events that have gone, once those are most of them.
+    fn compact(&mut self) {
+        if self.values.len() > 16 * self.items.len() {
+            let mut kept = Vec::new();
+            for item in &mut self.items {
+                if let Content::Event(_, arguments) = &mut item.content {
+                    kept.extend(self.values[arguments.clone()].iter_mut().map(std::mem::take));
+                    *arguments = kept.len() - arguments.len()..kept.len();
+                }
+            }
+            self.values.clear();
+            self.values.append(&mut kept);
+        }
+    }
+
     /// Every item stamped before `watermark` has been pushed, and `lost` events have been lost by then.
     pub fn advance(&mut self, watermark: Time, lost: u64) {
         let stamp = Stamp { time: Time::from_nanos(watermark.nanos - 1), ..Stamp::default() };
         self.push(Item { stamp, lost, content: Content::Nothing });
         self.watermark = watermark;
+        if std::mem::take(&mut self.is_unsorted) {
+            self.items.make_contiguous().sort_by_key(|item| item.stamp.time);
+        }
     }
 }
 
@@ -84,7 +120,14 @@ pub struct Merger {
 
 impl Merger {
     pub fn new(sources: usize, start: Time) -> Self {
-        let lane = |_| Lane { items: VecDeque::new(), watermark: start, still_since: None, reported_lost: 0 };
+        let lane = |_| Lane {
+            items: VecDeque::new(),
+            values: Vec::new(),
+            is_unsorted: false,
+            watermark: start,
+            still_since: None,
+            reported_lost: 0,
+        };
         Self { lanes: (0..sources).map(lane).collect(), time: start, blind_spots: 0 }
     }
 
@@ -121,7 +164,12 @@ impl Merger {
                             self.blind_spots == 0 || take(Released::Input(Input::Gap(self.time, None)));
                         self.time = self.time.max(item.stamp.time);
                         let stamp = Stamp { time: self.time, ..item.stamp };
-                        goes_on && take(Released::Input(Input::Event(Event { id: *id, arguments, stamp })))
+                        goes_on
+                            && take(Released::Input(Input::Event(Event {
+                                id: *id,
+                                arguments: &lane.values[arguments.clone()],
+                                stamp,
+                            })))
                     }
                     Content::Blind(reason) | Content::SightEnds(reason) => {
                         self.blind_spots += usize::from(matches!(item.content, Content::SightEnds(_)));
@@ -141,6 +189,7 @@ impl Merger {
                 return false;
             }
         }
+        self.lanes.iter_mut().for_each(Lane::compact);
         let goes_on = self.blind_spots == 0 || take(Released::Input(Input::Gap(self.time, None)));
         self.time = self.time.max(end);
         goes_on && take(Released::Input(Input::Time(self.time)))
@@ -159,7 +208,7 @@ mod tests {
         Item {
             stamp: Stamp { time: at(nanos), ..Stamp::default() },
             lost,
-            content: Content::Event(EventId::EXIT, SmallVec::new()),
+            content: Content::Event(EventId::EXIT, 0..0),
         }
     }
 

@@ -4,13 +4,13 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use pltrace_common::record::FEW_VALUES;
-use pltrace_monitor::Stamp;
+use pltrace_monitor::{Stamp, Value};
 
 use crate::order::Content;
 use crate::target::{CodeFile, Roles};
 
-/// It is given a message's words and bytes, and may correct the stamp.
-pub type Reader = Box<dyn FnMut(&mut Stamp, &[u64; FEW_VALUES], &[u8]) -> Content>;
+/// It is given a message's words and bytes, and the lane's values. It may correct the stamp.
+pub type Reader = Box<dyn FnMut(&mut Stamp, &[u64; FEW_VALUES], &[u8], &mut Vec<Value>) -> Content>;
 
 #[derive(Default)]
 pub struct Relay {

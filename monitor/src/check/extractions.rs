@@ -6,9 +6,10 @@ use super::fields::rerooted;
 use super::types::{Scalar, Type};
 use super::{Check, Checker, Typed};
 use crate::compile::generate_value;
+use crate::extraction::Formula;
 use crate::model::Expression;
 use crate::syntax::ast::{self, ExpressionKind, Name, Pattern};
-use crate::{Diagnostic, Extraction, Formula, Parameter, Read, Step, ValueType};
+use crate::{Diagnostic, Extraction, Parameter, Read, Step, ValueType};
 
 /// The reads of one source so far.
 pub(super) type Reads = Vec<(Read, Scalar)>;
@@ -75,7 +76,9 @@ impl Checker<'_> {
                 computed => Formula::Computed(generate_value(&checker.model, computed)),
             })
         })?;
-        Ok(Extraction { reads: Vec::new(), filter, formulas })
+        let is_own_read = |(position, formula): (usize, &Formula)| matches!(formula, Formula::Read(read) if *read == position);
+        let is_plain = filter.is_none() && formulas.iter().enumerate().all(is_own_read);
+        Ok(Extraction { reads: Vec::new(), filter, formulas, is_plain })
     }
 
     fn value_of(&mut self, parameter: &Parameter, source: &ast::Source) -> Check<ast::Expression> {

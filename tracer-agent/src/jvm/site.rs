@@ -120,6 +120,7 @@ impl Site {
         if let Some((filter, _)) = &pattern.filter {
             first.iter().for_each(|path| path.capture(vm, session, words, scratch));
             let Scratch { message, values, evaluator, .. } = scratch;
+            values.clear();
             message::decode(&message.words, &message.bytes, Process::default(), values)?;
             (evaluator.compute(filter, values, &()) != Ok(Value::Boolean(false))).then_some(())?;
         }

@@ -9,10 +9,9 @@ use anyhow::Result;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use pltrace_agent::channel::Channel;
 use pltrace_agent::protocol::{Command, Report};
-use pltrace_monitor::{Diagnostic, EventId, Printable, Spec, Stamp, Time};
+use pltrace_monitor::{Diagnostic, Printable, Spec, Time};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
-use smallvec::smallvec;
 
 use super::Java;
 use super::agent::{Agent, Greeting};
@@ -100,8 +99,9 @@ impl Attached {
         };
         if let Some(relay) = &attached.java.relay {
             let mut decoder = Decoder::new(&attached.spec, &attached.wanted);
-            relay.borrow_mut().reader =
-                Some(Box::new(move |stamp, words, bytes| decoder.decode(stamp, words, bytes)));
+            relay.borrow_mut().reader = Some(Box::new(move |stamp, words, bytes, values| {
+                decoder.decode(stamp, words, bytes, values)
+            }));
         }
         if let Some(stage) = &attached.java.stage {
             attached.watch(stage)?;
@@ -277,8 +277,7 @@ impl Source for Attached {
 
     fn drain(&mut self, lane: &mut Lane) -> Result<Condition> {
         // An agent tells of an obstacle before the class can run, so whatever it has said by now is early enough.
-        let (before, mut watermark, mut is_behind, mut items) =
-            (self.watermark, clock::now(), false, Vec::new());
+        let (before, mut watermark, mut is_behind) = (self.watermark, clock::now(), false);
         let mut darken = |reason| lane.push(Item::at(before, Content::SightEnds(reason)));
         if !self.is_detached {
             self.welcome(&mut darken);
@@ -286,28 +285,20 @@ impl Source for Attached {
                 is_behind |= !self.machines[position].has_left && self.listen(position, &mut darken);
             }
         }
-        let is_alone = self.machines.len() == 1;
+        // Sorting once beats putting each item in its place.
+        lane.is_unsorted = self.machines.len() > 1;
         self.machines.retain_mut(|machine| {
             let (is_last, mut has_more) = (machine.has_left || self.is_detached, false);
             if let Some(pool) = &mut machine.pool {
-                has_more = pool.drain(is_last, &mut self.decoder, &mut |item| {
-                    if is_alone { lane.push(item) } else { items.push(item) }
-                });
+                has_more = pool.drain(is_last, &mut self.decoder, lane);
                 (watermark, is_behind) = (watermark.min(pool.watermark), is_behind || has_more);
                 // The kernel reports exits where it is in use.
                 if machine.has_left && !has_more && machine.agent.process.has_exited() {
-                    let (pid, time) = (machine.agent.process.pid, clock::now());
-                    self.later.push_back(Item {
-                        stamp: Stamp { time, pid, tid: pid },
-                        lost: 0,
-                        content: Content::Event(EventId::EXIT, smallvec![pid.into()]),
-                    });
+                    lane.push_exit(clock::now(), machine.agent.process.pid);
                 }
             }
             !is_last || has_more
         });
-        items.sort_by_key(|item| item.stamp.time);
-        items.into_iter().for_each(|item| lane.push(item));
         self.watermark = watermark.max(before);
         let is_over = self.is_detached && !is_behind;
         std::iter::from_fn(|| self.later.pop_front_if(|item| is_over || item.stamp.time < watermark))

@@ -17,7 +17,7 @@ use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 
 use super::records::Decoder;
 use crate::clock;
-use crate::order::{Content, Item, STUCK_NANOS};
+use crate::order::{Content, Item, Lane, STUCK_NANOS};
 use crate::target::Process;
 
 const EVENT_WORDS: usize = HEADER_WORDS + FEW_VALUES;
@@ -77,7 +77,7 @@ impl PoolReader {
     }
 
     /// Raises the watermark, and returns whether more is ready. With `is_last`, no thread writes any more.
-    pub fn drain(&mut self, is_last: bool, decoder: &mut Decoder, take: &mut impl FnMut(Item)) -> bool {
+    pub fn drain(&mut self, is_last: bool, decoder: &mut Decoder, lane: &mut Lane) -> bool {
         let lost = self.pool.control().lost.load(Relaxed);
         let now = clock::now();
         let (mut limit, mut heads) = (
@@ -112,7 +112,7 @@ impl PoolReader {
             // A thread's records mostly come in runs.
             let rival = heads.peek().map_or(limit, |Reverse((time, ..))| limit.min(*time));
             loop {
-                self.read(number, end, decoder, take);
+                self.read(number, end, decoder, lane);
                 room -= 1;
                 let Some([nanos]) = load(&self.pool.chunks()[number][..end], self.positions[number]) else {
                     (self.pool.chunks()[number][PROGRESS].load(Acquire) == end as u64 | IS_CLOSED)
@@ -131,7 +131,7 @@ impl PoolReader {
         let (time, lost) = if is_last { (now, lost) } else { *self.counted.get_or_insert((now, lost)) };
         if time < self.watermark {
             self.counted = None;
-            self.report_losses(Time::from_nanos(self.watermark.nanos - 1), lost, take);
+            self.report_losses(Time::from_nanos(self.watermark.nanos - 1), lost, lane);
         }
         false
     }
@@ -142,27 +142,27 @@ impl PoolReader {
     }
 
     #[inline(always)]
-    fn report_losses(&mut self, time: Time, lost: u64, take: &mut impl FnMut(Item)) {
+    fn report_losses(&mut self, time: Time, lost: u64, lane: &mut Lane) {
         if lost > self.reported_lost {
-            take(Item::at(time, Content::Lost(lost - std::mem::replace(&mut self.reported_lost, lost))));
+            lane.push(Item::at(time, Content::Lost(lost - std::mem::replace(&mut self.reported_lost, lost))));
         }
     }
 
     #[inline(always)]
-    fn read(&mut self, chunk: usize, end: usize, decoder: &mut Decoder, take: &mut impl FnMut(Item)) {
+    fn read(&mut self, chunk: usize, end: usize, decoder: &mut Decoder, lane: &mut Lane) {
         let record =
             self.copy_record(chunk, end).filter(|(header, _)| self.time(header.nanos) >= self.watermark);
         let Some((header, words)) = record else {
             self.positions[chunk] = end;
-            return take(Item::at(
+            return lane.push(Item::at(
                 self.watermark,
                 Content::Blind(format!("a record of JVM {} came too late, or was damaged", self.pid)),
             ));
         };
         let mut stamp = Stamp { time: self.time(header.nanos), pid: self.pid, tid: self.thread(header.tid) };
-        self.report_losses(stamp.time, header.lost, take);
-        let content = decoder.decode(&mut stamp, &words, &self.bytes);
-        take(Item { stamp, lost: 0, content });
+        self.report_losses(stamp.time, header.lost, lane);
+        let content = decoder.decode(&mut stamp, &words, &self.bytes, &mut lane.values);
+        lane.push(Item { stamp, lost: 0, content });
     }
 
     #[inline(always)]

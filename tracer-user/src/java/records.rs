@@ -13,7 +13,6 @@ const FIRST_VIRTUAL_THREAD: u32 = 1 << 31;
 pub struct Decoder {
     spec: Spec,
     wanted: Vec<Wanted>,
-    values: Vec<Value>,
     evaluator: Evaluator,
 }
 
@@ -24,34 +23,31 @@ pub fn home(pid: u32) -> Process {
 
 impl Decoder {
     pub fn new(spec: &Spec, wanted: &[Wanted]) -> Self {
-        Self {
-            spec: spec.clone(),
-            wanted: wanted.into(),
-            values: Vec::new(),
-            evaluator: Evaluator::default(),
-        }
+        Self { spec: spec.clone(), wanted: wanted.into(), evaluator: Evaluator::default() }
     }
 
     /// The stamp gets the number of a virtual thread.
-    #[inline]
-    pub fn decode(&mut self, stamp: &mut Stamp, words: &[u64; FEW_VALUES], bytes: &[u8]) -> Content {
-        let decoded = message::decode(words, bytes, home(stamp.pid), &mut self.values);
+    #[inline(always)]
+    pub fn decode(
+        &mut self,
+        stamp: &mut Stamp,
+        words: &[u64; FEW_VALUES],
+        bytes: &[u8],
+        values: &mut Vec<Value>,
+    ) -> Content {
+        let start = values.len();
+        let decoded = message::decode(words, bytes, home(stamp.pid), values);
         let wanted = decoded.and_then(|(number, _)| self.wanted.get(usize::from(number)));
         let Some(Wanted { event, extraction, .. }) =
-            wanted.filter(|wanted| wanted.extraction.reads.len() == self.values.len())
+            wanted.filter(|wanted| wanted.extraction.reads.len() == values.len() - start)
         else {
             return Content::Blind(format!("JVM {} sent a record that makes no sense", stamp.pid));
         };
         stamp.tid =
             decoded.and_then(|(_, thread)| thread).map_or(stamp.tid, |thread| thread | FIRST_VIRTUAL_THREAD);
         let event = self.spec.event_type(*event);
-        match extraction.accepts(&self.values, &self.spec, *stamp, &mut self.evaluator) {
-            Ok(true) => Content::Event(
-                event.id,
-                extraction
-                    .arguments(event, &self.values, (&self.spec, *stamp), &mut self.evaluator)
-                    .collect(),
-            ),
+        match extraction.apply(event, values, (&self.spec, *stamp), &mut self.evaluator) {
+            Ok(true) => Content::Event(event.id, start..values.len()),
             Ok(false) => Content::Nothing,
             Err(fault) => {
                 Content::Blind(format!("the `when` of `{}` could not be decided: {fault}", event.name))

@@ -198,9 +198,9 @@ impl Source for Attached {
             self.state.blind_spots.push((clock::now(), reason.into()));
         }
         let (decoder, layouts) = (&mut self.decoder, &self.resolver.planner.layouts);
-        let watermark = self
-            .probes
-            .drain(|record| decoder.decode(record, layouts).into_iter().for_each(|item| lane.push(item)))?;
+        let watermark = self.probes.drain(|record| {
+            decoder.decode(record, layouts, &mut lane.values).into_iter().for_each(|item| lane.push(item))
+        })?;
         let has_patterns = self.resolver.has_patterns();
         std::mem::take(&mut self.decoder.novelties)
             .iter()

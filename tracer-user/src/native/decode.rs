@@ -12,7 +12,7 @@ use pltrace_common::record::{
     UNREADABLE_STRING,
 };
 use pltrace_monitor::{EventId, Object, Process, Stamp, Time, Unreadable, Value, text_from_bytes};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::capture::Reading;
 use crate::order::{Content, Item};
@@ -88,7 +88,7 @@ impl Decoder {
         Self { relay, ..Self::default() }
     }
 
-    pub fn decode(&mut self, bytes: &[u8], layouts: &[Layout]) -> Option<Item> {
+    pub fn decode(&mut self, bytes: &[u8], layouts: &[Layout], values: &mut Vec<Value>) -> Option<Item> {
         let (header, body) = bytes.split_at(size_of::<Header>());
         let header: Header = bytemuck::pod_read_unaligned(header);
         // A lost record could have replaced any of these.
@@ -100,7 +100,7 @@ impl Decoder {
             Stamp { time: clock::from_host_monotonic(header.nanos), pid: header.pid, tid: header.tid };
         let content = match header.kind {
             LOADING => self.note(header, body),
-            FORKED | EXECUTED | EXITED => self.change_of_process(header, body),
+            FORKED | EXECUTED | EXITED => self.change_of_process(header, body, values),
             kind if kind == STRING + u32::from(RELAYED_STRING) => {
                 self.relayed_bytes
                     .insert(header.tid, body.get(..header.detail as usize).unwrap_or_default().into());
@@ -113,12 +113,17 @@ impl Decoder {
                 texts.push(text(header.detail, body));
                 return None;
             }
-            _ => self.event(header, &mut stamp, body, layouts),
+            _ => self.event(header, &mut stamp, body, layouts, values),
         };
         Some(Item { stamp, lost: header.lost, content })
     }
 
-    fn change_of_process(&mut self, header @ Header { kind, pid, .. }: Header, body: &[u8]) -> Content {
+    fn change_of_process(
+        &mut self,
+        header @ Header { kind, pid, .. }: Header,
+        body: &[u8],
+        values: &mut Vec<Value>,
+    ) -> Content {
         if kind == FORKED {
             self.exited.remove(&pid);
             self.forked.insert(pid);
@@ -132,7 +137,7 @@ impl Decoder {
         self.entry_texts.retain(|&(owner, ..), _| owner != pid);
         self.exits += 1;
         if kind == EXITED {
-            return Content::Event(EventId::EXIT, smallvec![pid.into()]);
+            return Content::exit(pid, values);
         }
         self.exited.remove(&pid);
         self.note(header, body)
@@ -154,6 +159,7 @@ impl Decoder {
         stamp: &mut Stamp,
         body: &[u8],
         layouts: &[Layout],
+        values: &mut Vec<Value>,
     ) -> Content {
         let word = |position: usize| {
             (detail >> position & 1 == 0).then(|| u64::from_le_bytes(body.as_chunks().0[position]))
@@ -167,7 +173,7 @@ impl Decoder {
             Layout::Relayed { has_bytes } => {
                 let bytes = has_bytes.then(|| self.relayed_bytes.remove(&tid)).flatten().unwrap_or_default();
                 let words = std::array::from_fn(|position| word(position).unwrap_or_default());
-                self.relay.as_mut().map_or(Content::Nothing, |read| read(stamp, &words, &bytes))
+                self.relay.as_mut().map_or(Content::Nothing, |read| read(stamp, &words, &bytes, values))
             }
             Layout::EntryTexts { call } => {
                 self.entry_texts.insert((pid, call, word(0).unwrap_or_default()), texts.unwrap_or_default());
@@ -197,7 +203,8 @@ impl Decoder {
                     Part::Text(number) => text(&texts, number),
                     Part::EntryText(number) => text(&from_entry, number),
                 };
-                Content::Event(id, parts.iter().map(value).collect())
+                values.extend(parts.iter().map(value));
+                Content::Event(id, values.len() - parts.len()..values.len())
             }
         }
     }

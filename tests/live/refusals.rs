@@ -155,10 +155,10 @@ fn a_refused_program_never_runs() {
 
 fn what_optimised_code_cannot_show() {
     let scratch = Scratch::new();
-    let code = "int balance; volatile int left;
+    let code = "int puts(const char *); int balance; volatile int left;
         static void deposit(int sum) { balance += sum; }
         PROBED void count_down(int count) {
-            __builtin_puts(\"down\");
+            puts(\"down\");
             while (count > 0)
                 count -= 2, left = count;
         }

@@ -12,7 +12,7 @@ struct Receipt {
 };
 
 struct Price {
-    int cents;
+    int cents = 0;
     int doubled() const { return 2 * cents; }
 };
 

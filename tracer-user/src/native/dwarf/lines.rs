@@ -48,6 +48,11 @@ impl Lines {
         Self { rows, files: files(unit) }
     }
 
+    /// When gcc optimises, it marks where each statement begins, and no other row counts as one.
+    pub fn marks_statements(&self) -> bool {
+        self.rows.iter().any(|row| !row.is_statement)
+    }
+
     pub fn path(&self, row: &Row) -> Option<&Path> {
         self.files.get(row.file as usize)?.as_deref()
     }

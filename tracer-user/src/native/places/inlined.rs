@@ -53,8 +53,13 @@ impl<'a> Finder<'a, '_> {
             };
             for entrance in entrances {
                 unmarked += usize::from(!entrance.is_marked && entrance.copy.is_optimised());
-                let alternatives =
-                    self.alternatives(pattern, &host, &entrance, &format!("its inlined copy in {caller}"))?;
+                let alternatives = self.alternatives(
+                    pattern,
+                    &host,
+                    &lines,
+                    &entrance,
+                    &format!("its inlined copy in {caller}"),
+                )?;
                 if alternatives.is_empty() {
                     return Ok(Err(format!(
                         "is inlined in `{caller}`, where it begins with an instruction that cannot be probed"
@@ -81,11 +86,14 @@ impl<'a> Finder<'a, '_> {
         &self,
         pattern: &FunctionPattern,
         host: &Host<'a>,
+        lines: &Lines,
         entrance: &Entrance<'a>,
         description: &str,
     ) -> Result<Alternatives<'a>, Diagnostic> {
-        let (parameters, run) =
-            (self.parameters(pattern, Some(entrance.copy))?, self.run(host, entrance.address, entrance.view));
+        let (parameters, run) = (
+            self.parameters(pattern, Some(entrance.copy))?,
+            self.run(host, lines, entrance.address, entrance.view),
+        );
         let rank = if entrance.is_marked { entrance.view } else { entrance.copy.callers().len() as u64 };
         let place = |(position, spot)| {
             let locations = parameters.iter().map(|parameter| {

@@ -49,7 +49,7 @@ impl<'a> Finder<'a, '_> {
         }
     }
 
-    pub(super) fn run(&self, host: &Host<'a>, start: u64, view: u64) -> Run<'a> {
+    pub(super) fn run(&self, host: &Host<'a>, lines: &Lines, start: u64, view: u64) -> Run<'a> {
         let point = |address| {
             self.point(
                 host.definition,
@@ -58,9 +58,7 @@ impl<'a> Finder<'a, '_> {
                 if address == start { view } else { 0 },
             )
         };
-        let stores = host
-            .definition
-            .is_optimised()
+        let stores = (host.definition.is_optimised() || host.is_optimised_by_gcc(lines))
             .then(|| PendingStores::after(&host.graph, start, point(start).frame.as_ref()));
         let instructions = host.graph.quiet_run(start).into_iter();
         Run(
@@ -96,6 +94,10 @@ impl<'a> Run<'a> {
 }
 
 impl Host<'_> {
+    pub fn is_optimised_by_gcc(&self, lines: &Lines) -> bool {
+        !self.definition.is_from_llvm() && lines.marks_statements()
+    }
+
     /// Where a region begins that the compiler has not marked, if its instructions prove that.
     pub fn sole_way_into(&self, lines: &Lines, is_inside: impl Fn(u64) -> bool) -> Result<u64, &'static str> {
         // The padding before a loop counts as the loop's first statement, but runs only once.

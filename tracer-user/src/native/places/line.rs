@@ -64,7 +64,8 @@ impl<'a> Finder<'a, '_> {
                 if repeats_itself(&host, lines, own[0], address) {
                     return Err("its code begins inside its own loop");
                 }
-                let (run, [visible, hidden]) = (self.run(&host, address, view), scope.variables(address));
+                let (run, [visible, hidden]) =
+                    (self.run(&host, lines, address, view), scope.variables(address));
                 let place = |(position, spot)| {
                     let describe = |variable: &crate::native::dwarf::Entry<'a>| {
                         Some((
@@ -136,8 +137,7 @@ fn starts_in<'a>(
         });
         could_hold.max_by_key(|scope| scope.0.position().0).unwrap_or(host.definition)
     };
-    // When gcc optimises, it marks where each statement begins, and no other row counts as one.
-    if !host.definition.is_from_llvm() && lines.rows.iter().any(|row| !row.is_statement) {
+    if host.is_optimised_by_gcc(lines) {
         let is_call_mark =
             |row: &Row| scope_at(row.address).0.position() == (Some(row.line), Some(row.column));
         let statements = || rows.iter().filter(|row| !is_call_mark(row));

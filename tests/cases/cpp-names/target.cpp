@@ -12,7 +12,7 @@ struct Receipt {
 };
 
 struct Price {
-    int cents = 0;
+    int cents;
     int doubled() const { return 2 * cents; }
 };
 
@@ -36,6 +36,7 @@ class Cart {
 // With a virtual base, the constructor and the destructor each come in two forms, and one can call the other.
 struct Shelf : virtual Price {
     int number;
+    // NOLINTNEXTLINE: the analyser misses that this initialises the virtual base.
     PROBED explicit Shelf(int number) : Price{1}, number(number) { std::printf("shelf %d\n", number); }
     PROBED ~Shelf() { std::printf("unshelf %d\n", number); }
 };

@@ -102,7 +102,7 @@ fn patterns_that_do_not_fit() {
         ("e() = { usdt mail:sent() }", &["there is no USDT probe `mail:sent`"]),
         ("e() = { allocate() uponReturning(_) }", &["could crash the program", "can switch stacks"]),
         ("e() = { f() in \"libabsent\" }", &["sender has no library `libabsent` loaded"]),
-        ("e() = { shop.Account a.pay() }", &["Java methods"]),
+        ("e() = { shop.Account a.pay() }", &["no target that could raise its event is a JVM"]),
         ("e() = { send_mail() } } rules { e -> deny(0);", &["cannot perform `deny`"]),
         ("e();", &["nothing to probe"]),
     ];

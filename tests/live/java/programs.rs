@@ -20,10 +20,13 @@ pub fn trials() -> Vec<Trial> {
 fn tomcat_answers_each_request_once() {
     let (java, port) = (Java::new(17), free_port());
     let home = unpacked("usr/share/tomcat10");
-    java.scratch.shell(&format!(
-        "mkdir -p conf webapps/ROOT; cp '{}'/etc/web.xml conf; echo text > webapps/ROOT/page.txt",
-        home.display()
-    ));
+    java.scratch.shell("mkdir -p conf webapps/ROOT; echo text > webapps/ROOT/page.txt");
+    let name = "<servlet-name>files</servlet-name>";
+    let servlet = format!(
+        "<servlet>{name}<servlet-class>org.apache.catalina.servlets.DefaultServlet</servlet-class></servlet>"
+    );
+    let mapping = format!("<servlet-mapping>{name}<url-pattern>/</url-pattern></servlet-mapping>");
+    java.scratch.write("conf/web.xml", format!("<web-app>{servlet}{mapping}</web-app>"));
     let host = r#"<Engine name="Catalina" defaultHost="localhost"><Host name="localhost"/></Engine>"#;
     java.scratch.write("conf/server.xml", format!(r#"<Server port="-1"><Service name="Catalina"><Connector address="127.0.0.1" port="{port}"/>{host}</Service></Server>"#));
     let mut command = Command::new(home.join("bin/catalina.sh"));

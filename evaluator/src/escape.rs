@@ -1,6 +1,7 @@
 //! Text from a target: lossless on the way in, harmless on the way out.
 
 use alloc::string::String;
+use alloc::vec::Vec;
 use core::fmt::{self, Write};
 
 use crate::Text;
@@ -20,6 +21,18 @@ pub fn text_from_bytes(bytes: &[u8]) -> Text {
         Ok(text) if !bytes.contains(&0xF4) => text.into(),
         _ => escape_stray_bytes(bytes),
     }
+}
+
+/// The reverse.
+pub fn bytes_from_text(text: &str) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(text.len());
+    for character in text.chars() {
+        match stray_byte(character) {
+            Some(byte) => bytes.push(byte),
+            None => bytes.extend(character.encode_utf8(&mut [0; 4]).bytes()),
+        }
+    }
+    bytes
 }
 
 #[cold]

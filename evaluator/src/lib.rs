@@ -23,7 +23,7 @@ mod value;
 pub use arithmetic::{Binary, Comparison, Fault, MAX_TEXT_BYTES, Unary};
 pub use code::{Code, Context, Effect, Op, Operand, Path, Variable};
 pub use compute::Surroundings;
-pub use escape::{Printable, text_from_bytes};
+pub use escape::{Printable, bytes_from_text, text_from_bytes};
 pub use evaluate::{Evaluator, Host, Outcome, Paused};
 pub use map::Map;
 pub use progress::{Progress, Trail};

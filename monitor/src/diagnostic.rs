@@ -19,6 +19,11 @@ impl Span {
         Self { end: last.end.max(self.end), ..self }
     }
 
+    /// What lies between the two.
+    pub(crate) fn until(self, next: Self) -> Self {
+        Self { start: self.end, end: next.start.max(self.end), ..self }
+    }
+
     fn range(self) -> Range<usize> {
         self.start as usize..self.end as usize
     }

@@ -35,6 +35,10 @@ pub struct EventType {
     pub is_declared: bool,
     /// Some rule emits it.
     pub is_emitted: bool,
+    /// Its thread must wait until its rules are done.
+    pub blocks: bool,
+    /// With `deny` or `throw`.
+    pub may_be_denied: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -127,6 +131,15 @@ pub enum Input<'a> {
     Gap(Time, Option<u64>),
     /// No later input names this object, so the instances that then cannot report are freed.
     Death(Time, Object),
+    /// What the program said to a question of the inputs that follow.
+    Answer(Time, &'a Answer),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Answer {
+    /// The expression as the spec has it.
+    pub call: String,
+    pub value: Option<Value>,
 }
 
 impl Input<'_> {
@@ -138,6 +151,7 @@ impl Input<'_> {
             | Self::Time(time)
             | Self::Point(time, _)
             | Self::Gap(time, _)
+            | Self::Answer(time, _)
             | Self::Death(time, _) => time,
         }
     }

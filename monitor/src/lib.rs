@@ -18,11 +18,13 @@
 #![forbid(unsafe_code)]
 
 mod check;
+mod claims;
 mod compile;
 mod diagnostic;
 mod engine;
 mod event;
 mod extraction;
+mod intervention;
 pub mod limits;
 mod model;
 mod monitor;
@@ -33,16 +35,19 @@ mod syntax;
 pub mod trace;
 mod usage;
 
+pub use claims::{Claims, Dependencies};
 pub use diagnostic::{Diagnostic, Location, Sources, Span, near_names, plural, quoted_list};
-pub use event::{Event, EventId, EventType, Input, Parameter, Stamp, ValueType};
+pub use engine::Pending;
+pub use event::{Answer, Event, EventId, EventType, Input, Parameter, Stamp, ValueType};
 pub use extraction::{Extraction, Read, Step};
+pub use intervention::{Call, CallBody, Intervention, Language, Supplied, SystemSide};
 pub use monitor::{Ending, Indexing, LimitExceeded, Monitor, Options, SendError, Summary, Verdict};
 pub use observer::{Action, Log, Observer, PastEvent, Question, Violation};
 pub use pltrace_evaluator::{
     Binary, Comparison, Effect, Evaluator, Object, Printable, Process, Text, Time, Unreadable, Value,
-    text_from_bytes,
+    bytes_from_text, text_from_bytes,
 };
-pub use spec::{BroadRule, Intervention, Spec, SpecError};
+pub use spec::{BroadRule, Spec, SpecError};
 pub use state_machine::{MachineError, MachineMonitor, Match, StateMachine};
 pub use syntax::ast;
 

@@ -6,7 +6,7 @@ use pltrace_evaluator::{Binary, Comparison, Context, Effect, Time, Unary, Value}
 use regex::Regex;
 use smol_str::SmolStr;
 
-use crate::{EventId, EventType, Intervention, Span};
+use crate::{Call, EventId, EventType, Intervention, Span};
 
 #[derive(Debug, Default)]
 pub(crate) struct Model {
@@ -17,7 +17,7 @@ pub(crate) struct Model {
     pub sites: Vec<Site>,
     pub regexes: Vec<Regex>,
     /// The system-side calls, by their number.
-    pub calls: Vec<Span>,
+    pub calls: Vec<Call>,
     pub interventions: Vec<Intervention>,
 }
 

@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use pltrace_evaluator::{Time, Value};
+use pltrace_evaluator::{Object, Time, Value};
 use smol_str::SmolStr;
 
-use crate::engine::{Engine, Run};
+use crate::engine::{Engine, Pending, Run};
 use crate::trace::Batch;
 use crate::{
     Event, EventId, Input, Observer, Spec, Stamp, ValueType, limits, near_names, plural, quoted_list,
@@ -184,6 +184,42 @@ impl<O: Observer> Monitor<O> {
         self.unless_stopped(|engine, observer| engine.apply(input, observer))
     }
 
+    /// Like [`Self::feed`], but where a rule asks the program, the event is put aside and returned.
+    ///
+    /// Until it is finished, the monitor may be given only events whose [`Claims`](crate::Claims) do not conflict with its own.
+    /// In a sliced scope, and for a clock, [`Observer::ask`] is still called.
+    pub fn begin(&mut self, event: &Event) -> Result<Option<Pending>, LimitExceeded> {
+        self.unless_stopped(|engine, observer| engine.begin(event, observer))
+    }
+
+    /// Without an answer the rule stops, and the run is inconclusive.
+    pub fn resume(
+        &mut self,
+        pending: Pending,
+        answer: Option<Value>,
+    ) -> Result<Option<Pending>, LimitExceeded> {
+        self.unless_stopped(|engine, observer| engine.resume(pending, answer, observer))
+    }
+
+    /// The objects that are stored in variables, as opposed to being keys.
+    pub fn stored_objects(&self) -> Vec<Object> {
+        fn collect(value: &Value, objects: &mut Vec<Object>) {
+            match value {
+                Value::Object(object) => objects.push(*object),
+                Value::Tuple(items) => items.iter().for_each(|item| collect(item, objects)),
+                Value::Map(map) => map
+                    .entries()
+                    .into_iter()
+                    .flat_map(|(key, value)| [key, value])
+                    .for_each(|item| collect(item, objects)),
+                _ => {}
+            }
+        }
+        let mut objects = Vec::new();
+        self.engine.visit_state(&mut |value| collect(value, &mut objects));
+        objects
+    }
+
     /// Takes a batch of a trace of the same spec, faster than [`Self::apply`] would take each input.
     pub fn apply_batch(&mut self, batch: &Batch) -> Result<(), LimitExceeded> {
         batch.warnings().for_each(|warning| self.observer.warning(warning));
@@ -198,10 +234,10 @@ impl<O: Observer> Monitor<O> {
     }
 
     #[inline(always)]
-    fn unless_stopped(
+    fn unless_stopped<T>(
         &mut self,
-        work: impl FnOnce(&mut Engine, &mut O) -> Result<(), LimitExceeded>,
-    ) -> Result<(), LimitExceeded> {
+        work: impl FnOnce(&mut Engine, &mut O) -> Result<T, LimitExceeded>,
+    ) -> Result<T, LimitExceeded> {
         match &self.stopped {
             Some(limit) => Err(limit.clone()),
             None => work(&mut self.engine, &mut self.observer).inspect_err(|limit| self.stop(limit)),

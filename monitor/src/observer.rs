@@ -94,6 +94,8 @@ pub struct Log {
 /// A system-side expression that a rule is waiting for.
 #[derive(Clone, Copy, Debug)]
 pub struct Question<'a> {
+    /// See [`Spec::call`](crate::Spec::call).
+    pub number: u32,
     /// The expression as the spec has it.
     pub call: &'a str,
     /// The values in it that the monitor knows, from left to right.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::compile::slicing::rule_needing_replay;
 use crate::model::{Model, Rule, ScopeKind};
-use crate::{Diagnostic, EventId, EventType, Location, Sources, Span, check, syntax};
+use crate::{Call, Diagnostic, EventId, EventType, Intervention, Location, Sources, Span, check, syntax};
 
 /// A spec that has been parsed and checked. Cloning it is cheap, and any number of monitors can share it.
 #[derive(Clone, Debug)]
@@ -16,14 +16,6 @@ pub struct Spec {
     warnings: Arc<[Diagnostic]>,
 }
 
-/// A part of a spec that acts on the program, or runs inside it.
-#[derive(Clone, Debug)]
-pub struct Intervention {
-    pub span: Span,
-    pub what: String,
-}
-
-/// Why a spec was refused. Its `Display` shows every mistake with its source line.
 /// A rule that does not name all of its scope's keys, and so can go to many instances at once.
 #[derive(Clone, Debug)]
 pub struct BroadRule<'a> {
@@ -32,6 +24,7 @@ pub struct BroadRule<'a> {
     pub named_keys: Vec<&'a str>,
 }
 
+/// Why a spec was refused. Its `Display` shows every mistake with its source line.
 #[derive(thiserror::Error)]
 pub enum SpecError {
     #[error("cannot read {}: {reason}", path.display())]
@@ -111,6 +104,11 @@ impl Spec {
         &self.model.interventions
     }
 
+    /// One of those that an [`Effect::Call`](crate::Effect::Call) or a [`Question`](crate::Question) names.
+    pub fn call(&self, number: u32) -> &Call {
+        &self.model.calls[number as usize]
+    }
+
     pub fn broad_rules(&self) -> impl Iterator<Item = BroadRule<'_>> {
         self.model.scopes.iter().flat_map(move |scope| {
             let is_broad = |rule: &&Rule| {
@@ -133,7 +131,7 @@ impl Spec {
     }
 
     pub(crate) fn call_text(&self, call: u32) -> &str {
-        self.sources.text(self.model.calls[call as usize])
+        self.sources.text(self.call(call).span)
     }
 }
 

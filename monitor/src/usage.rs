@@ -2,6 +2,7 @@
 
 use pltrace_evaluator::Value;
 
+use crate::EventId;
 use crate::model::{Expression, KeySet, Place, Root, Statement, VariableId};
 
 #[derive(Debug, Default)]
@@ -16,6 +17,9 @@ pub(crate) struct Usage {
     pub reports: bool,
     /// It emits an event or ends its instance.
     pub spreads: bool,
+    pub ends: bool,
+    pub emits: Vec<EventId>,
+    pub asks: bool,
 }
 
 impl Usage {
@@ -45,6 +49,10 @@ impl Usage {
             Statement::Violation { .. } | Statement::Log(_) | Statement::Effect { .. } | Statement::Notice
         );
         self.spreads |= matches!(statement, Statement::Emit { .. } | Statement::Done);
+        self.ends |= matches!(statement, Statement::Done);
+        if let Statement::Emit { event, .. } = statement {
+            self.emits.push(*event);
+        }
         match statement {
             Statement::Assign { place, value, .. } => {
                 self.expression(value);
@@ -82,6 +90,7 @@ impl Usage {
     }
 
     fn expression(&mut self, expression: &Expression) {
+        self.asks |= matches!(expression, Expression::Ask { .. });
         match expression {
             Expression::Constant(_) | Expression::Argument(_) | Expression::Context(_) => {}
             Expression::Key(key) => self.keys = self.keys.with(KeySet::only(*key)),

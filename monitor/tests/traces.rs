@@ -29,7 +29,7 @@ fn inputs_of(spec: &Spec, reader: impl Read, options: &TraceOptions) -> Result<V
             }
             Input::Undeclared(_) => Some("undeclared".into()),
             Input::Gap(_, lost) => Some(format!("gap {lost:?}")),
-            Input::Time(_) | Input::Death(..) | Input::Point(..) => None,
+            Input::Time(_) | Input::Death(..) | Input::Point(..) | Input::Answer(..) => None,
         }));
     }
     Ok(inputs)

@@ -9,25 +9,19 @@ use libtest_mimic::Trial;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::harness::{Process, Report, Scratch, pltrace, project, text, wait_until};
-use crate::{Needs, trials};
+use crate::harness::{ENGINE, Process, Report, Scratch, pltrace, project, text, wait_until};
+use crate::{Needs, trials, trials_of_both_engines};
 
 pub fn trials() -> Vec<Trial> {
     let mut trials = trials![Needs::Root;
-        interrupt_restores_the_code,
         a_killed_pltrace_leaves_nothing_behind,
-        losses_are_counted_and_never_accuse,
-        state_from_before_the_attach_is_only_suspect,
-        a_clock_fires_while_no_event_comes,
-        components_take_their_own_events,
-        a_deleted_program_is_still_probed,
         pids_are_those_of_pltraces_namespace,
-        the_mail_spec_finds_the_unsubscribed_recipient,
         the_mail_spec_holds_when_nobody_leaves,
         a_terminal_shows_the_status_line,
         run_drops_to_the_invoking_user,
     ];
     trials.extend(trials![Needs::Inheritance; other_processes_of_the_file_are_not_probed]);
+    trials.extend(trials_of_both_engines![Needs::Root; interrupt_restores_the_code, losses_are_counted_and_never_accuse, state_from_before_the_attach_is_only_suspect, a_clock_fires_while_no_event_comes, components_take_their_own_events, a_deleted_program_is_still_probed, the_mail_spec_finds_the_unsubscribed_recipient]);
     trials
 }
 
@@ -157,8 +151,9 @@ fn components_take_their_own_events() {
     let Setup { spec, mut target, program, scratch: _scratch } = setup(events);
     let mut other = Process::calls(&program);
     let pids = [format!("--pid=front={}", target.pid()), format!("--pid={}", other.pid())];
-    let mut monitor =
-        Process::ready(pltrace().args(["attach", "--format=json", "--spec"]).arg(spec).args(pids));
+    let mut monitor = Process::ready(
+        pltrace().args(["attach", "--format=json", ENGINE.get(), "--spec"]).arg(spec).args(pids),
+    );
     target.call(1, 3);
     target.finish();
     other.call(1, 5);

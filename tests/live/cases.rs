@@ -21,6 +21,8 @@ const BUILDS: [&str; 5] = [
     "clang -g -O2 -fcf-protection",
 ];
 
+pub const ENGINES: [&str; 2] = ["auto", "inline"];
+
 const RUST_BUILDS: [&str; 3] = ["rustc -g", "rustc -g -O", "rustc -g -O -Csymbol-mangling-version=v0"];
 
 #[derive(Clone, Default, serde::Deserialize)]
@@ -41,21 +43,25 @@ pub fn trials() -> Vec<Trial> {
     let with_builds =
         folders.flat_map(|folder| builds_of(&folder).iter().map(move |&build| (folder.clone(), build)));
     let case = |(folder, build): (PathBuf, &'static str)| {
-        trial(format!("cases::{} ({build})", folder.file_name().unwrap().display()), Needs::Root, move || {
-            run(&folder, build)
+        ENGINES.map(|engine| {
+            let (name, folder) = (
+                format!("cases::{} ({build}, {engine})", folder.file_name().unwrap().display()),
+                folder.clone(),
+            );
+            trial(name, Needs::Root, move || run(&folder, build, engine))
         })
     };
-    with_builds.map(case).collect()
+    with_builds.flat_map(case).collect()
 }
 
-fn run(folder: &Path, build: &str) {
+fn run(folder: &Path, build: &str, engine: &str) {
     let expected: Expected = fs::read(folder.join("expected.json"))
         .map(|json| serde_json::from_slice(&json).unwrap())
         .unwrap_or_default();
     let (scratch, source) = (Scratch::new(), source_in(folder));
     let build = expected.flags.iter().fold(build.to_owned(), |build, flag| build + " " + flag);
     let program = scratch.compile(&source, &build);
-    verify(&scratch, (&folder.join("spec.plv"), &[program]), &expected, pltrace());
+    verify(&scratch, (&folder.join("spec.plv"), &[program]), &expected, (pltrace(), engine));
 }
 
 fn source_in(folder: &Path) -> PathBuf {
@@ -71,11 +77,11 @@ pub fn verify(
     scratch: &Scratch,
     (spec, program): (&Path, &[impl AsRef<OsStr>]),
     expected: &Expected,
-    mut command: Command,
+    (mut command, engine): (Command, &str),
 ) {
     let (results, recording) = (scratch.path("results"), scratch.path("recording.jsonl"));
     command
-        .args(["run", "--format", "json", "--spec"])
+        .args(["run", "--format", "json", "--engine", engine, "--spec"])
         .arg(spec)
         .arg("--output")
         .arg(&results)

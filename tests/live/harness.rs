@@ -1,5 +1,6 @@
 //! Builds targets, and runs pltrace on them.
 
+use std::cell::Cell;
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Lines, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -19,6 +20,11 @@ pub fn pltrace() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_pltrace"));
     command.env_remove("SUDO_UID");
     command
+}
+
+thread_local! {
+    /// That of the test which this thread runs.
+    pub static ENGINE: Cell<&'static str> = const { Cell::new("--engine=auto") };
 }
 
 /// A scratch folder that any user can read.
@@ -113,6 +119,12 @@ impl Process {
             pltrace()
                 .args(["attach", "--format", "json", "--pid", &pid.to_string(), "--spec"])
                 .arg(spec)
+                .args(
+                    options
+                        .iter()
+                        .all(|option| !option.to_string_lossy().starts_with("--engine"))
+                        .then(|| ENGINE.get()),
+                )
                 .args(options),
         )
     }
@@ -143,6 +155,11 @@ impl Process {
 
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
+    }
+
+    /// Its letter in `/proc`.
+    pub fn state(&self) -> char {
+        procfs::process::Process::new(self.pid() as i32).unwrap().stat().unwrap().state
     }
 
     pub fn is_alive(&mut self) -> bool {

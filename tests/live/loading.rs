@@ -3,18 +3,17 @@
 use libtest_mimic::Trial;
 
 use crate::attaching::WORK;
-use crate::harness::{Process, Report, Scratch, pltrace, text};
-use crate::{Needs, trials};
+use crate::harness::{ENGINE, Process, Report, Scratch, pltrace, text};
+use crate::{Needs, trials, trials_of_both_engines};
 
 pub fn trials() -> Vec<Trial> {
-    trials![Needs::Root;
-        a_named_library_is_probed_from_its_first_call,
+    let mut trials = trials![Needs::Root;
         an_unnamed_library_is_probed_late_and_leaves_a_gap,
-        run_follows_a_script_to_its_programs,
-        a_followed_script_keeps_its_signals_and_its_status,
-        an_event_that_no_program_has_makes_the_run_inconclusive,
+        a_library_that_is_nowhere_yet_is_hooked_from_its_first_call,
         an_unforeseen_program_leaves_a_gap,
-    ]
+    ];
+    trials.extend(trials_of_both_engines![Needs::Root; a_named_library_is_probed_from_its_first_call, run_follows_a_script_to_its_programs, a_followed_script_keeps_its_signals_and_its_status, an_event_that_no_program_has_makes_the_run_inconclusive]);
+    trials
 }
 
 /// For each line, it loads that library, calls its `work`, and unloads it unless the line starts with `+`.
@@ -79,6 +78,22 @@ fn an_unnamed_library_is_probed_late_and_leaves_a_gap() {
     assert_eq!((report.status, report.messages("log")), (Some(3), vec!["called"]));
 }
 
+fn a_library_that_is_nowhere_yet_is_hooked_from_its_first_call() {
+    let scratch = Scratch::new();
+    let mut host = start_host(&scratch);
+    let spec = r#"events { own() = { own() } work(n) = { work(n) in "third" } } rules { own -> log("own"); work -> log("{n}"); }"#;
+    let mut monitor = Process::attach(host.pid(), &scratch.write("spec.plv", spec), &[]);
+    scratch.shell("mkdir far; cp libfirst.so far/libthird.so");
+    ["$ORIGIN/far/libthird.so", "libsecond.so", "$ORIGIN/far/libthird.so"]
+        .iter()
+        .for_each(|name| load(&mut host, name));
+    let report = monitor.interrupt();
+    assert_eq!(
+        (report.status, report.messages("log")),
+        (Some(0), vec!["own", "0", "1", "own", "own", "0", "1"])
+    );
+}
+
 const WORKER: &str = "#include <stdlib.h>
     PROBED void work(long round) { USE(round); }
     int main(int count, char **words) { work(atol(words[1])); return count > 2 && system(words[2]); }";
@@ -86,7 +101,7 @@ const WORKER: &str = "#include <stdlib.h>
 fn run(scratch: &Scratch, spec: &str, program: &[&str]) -> (Report, String) {
     let mut command = pltrace();
     command
-        .args(["run", "--format=json", "--spec"])
+        .args(["run", "--format=json", ENGINE.get(), "--spec"])
         .arg(scratch.write("spec.plv", format!("{spec} rules {{ work -> log(\"{{round}}\"); }}")));
     let output = command.args(program).current_dir(scratch.path("")).output().unwrap();
     (Report::new(output.status.code(), &text(&output.stdout)), text(&output.stderr))

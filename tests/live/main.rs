@@ -3,10 +3,13 @@
 //! A test whose needs are not met is reported as ignored. In CI that is a failure instead.
 
 mod attaching;
+mod calling;
 mod cases;
 mod checking;
 mod debian;
+mod enforcing;
 mod harness;
+mod injecting;
 mod inspecting;
 mod java;
 mod loading;
@@ -14,6 +17,7 @@ mod matrix;
 mod processes;
 mod redis;
 mod refusals;
+mod stress;
 
 use libtest_mimic::{Arguments, Trial};
 
@@ -41,6 +45,7 @@ pub fn trial(name: impl Into<String>, needs: Needs, test: impl FnOnce() + Send +
         Needs::Debian => is_root && debian::folder().is_some(),
     };
     let run = move || {
+        harness::ENGINE.set("--engine=auto");
         test();
         Ok(())
     };
@@ -55,6 +60,18 @@ macro_rules! trials {
     };
 }
 
+/// The same, once with each engine.
+#[macro_export]
+macro_rules! trials_of_both_engines {
+    ($needs:expr; $($test:ident),* $(,)?) => {{
+        let inline = [$($crate::trial(concat!(module_path!(), "::", stringify!($test), " (inline)"), $needs, || {
+            $crate::harness::ENGINE.set("--engine=inline");
+            $test()
+        })),*];
+        $crate::trials![$needs; $($test),*].into_iter().chain(inline).collect::<Vec<_>>()
+    }};
+}
+
 fn main() {
     let trials = [
         cases::trials(),
@@ -63,6 +80,10 @@ fn main() {
         loading::trials(),
         inspecting::trials(),
         attaching::trials(),
+        injecting::trials(),
+        enforcing::trials(),
+        calling::trials(),
+        stress::trials(),
         refusals::trials(),
         checking::trials(),
         redis::trials(),

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 
 use libtest_mimic::Trial;
 
-use crate::cases::{Expected, verify};
+use crate::cases::{ENGINES, Expected, verify};
 use crate::harness::{Scratch, assert_refused, pltrace, project};
 use crate::{Needs, trial, trials};
 
@@ -49,7 +49,12 @@ const PACKAGINGS: [(&str, &str, &[&str]); 6] = [
 pub fn trials() -> Vec<Trial> {
     let mut trials = trials![Needs::Root; a_debug_file_of_another_build_is_not_used];
     let mut add = |name: String, build: String, packaging: &'static str, steps: &'static [&str]| {
-        trials.push(trial(format!("matrix::{name}"), Needs::Root, move || run(&build, packaging, steps)));
+        for engine in ENGINES {
+            let build = build.clone();
+            trials.push(trial(format!("matrix::{name} ({engine})"), Needs::Root, move || {
+                run(&build, packaging, steps, engine)
+            }));
+        }
     };
     for compiler in ["gcc", "clang"] {
         FLAGS
@@ -82,7 +87,7 @@ fn build(scratch: &Scratch, build: &str) {
     ));
 }
 
-fn run(flags: &str, packaging: &str, steps: &[&str]) {
+fn run(flags: &str, packaging: &str, steps: &[&str], engine: &str) {
     let (scratch, mut command) = (Scratch::new(), pltrace());
     build(&scratch, flags);
     steps.iter().for_each(|step| _ = scratch.shell(step));
@@ -98,7 +103,12 @@ fn run(flags: &str, packaging: &str, steps: &[&str]) {
         command.env("DEBUGINFOD_URLS", serve(std::fs::read(scratch.path("calls.debug")).unwrap()));
         command.env("DEBUGINFOD_CACHE_PATH", scratch.path("cache")).env("NO_PROXY", "127.0.0.1");
     }
-    verify(&scratch, (&scratch.path("spec.plv"), &[scratch.path("calls")]), &Expected::default(), command);
+    verify(
+        &scratch,
+        (&scratch.path("spec.plv"), &[scratch.path("calls")]),
+        &Expected::default(),
+        (command, engine),
+    );
 }
 
 /// Answers one request for debug information, and returns its own address.

@@ -10,21 +10,16 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::attaching::{Setup, WORK, code_of, setup};
-use crate::harness::{Process, Report, Scratch, pltrace, wait_until};
-use crate::{Needs, trials};
+use crate::harness::{ENGINE, Process, Report, Scratch, pltrace, wait_until};
+use crate::{Needs, trials, trials_of_both_engines};
 
 pub fn trials() -> Vec<Trial> {
     let mut trials = trials![Needs::Root;
-        exe_takes_present_and_future_processes,
-        exe_sees_the_first_call_of_every_brief_process,
         exe_follows_a_new_build_and_lets_go_of_a_file_that_is_overwritten,
-        components_share_one_order,
-        a_reused_pid_is_another_process,
-        a_program_in_a_container_is_probed_in_its_own_files,
-        threads_hand_over_in_order,
         a_semaphore_falls_when_pltrace_is_killed,
     ];
     trials.extend(trials![Needs::Inheritance; a_setuid_program_makes_the_run_inconclusive]);
+    trials.extend(trials_of_both_engines![Needs::Root; exe_takes_present_and_future_processes, exe_sees_the_first_call_of_every_brief_process, components_share_one_order, a_reused_pid_is_another_process, threads_hand_over_in_order, a_program_in_a_container_is_probed_in_its_own_files]);
     trials
 }
 
@@ -34,7 +29,9 @@ const BRIEF: &str = "#include <stdlib.h>
     int main(int count, char **words) { if (count > 1) work(atol(words[1])); }";
 
 fn attach_to(spec: &Path, targets: &[String]) -> Process {
-    Process::ready(pltrace().args(["attach", "--format=json", "--spec"]).arg(spec).args(targets))
+    Process::ready(
+        pltrace().args(["attach", "--format=json", ENGINE.get(), "--spec"]).arg(spec).args(targets),
+    )
 }
 
 fn exe(component: &str, program: &Path) -> String {
@@ -105,7 +102,9 @@ fn components_share_one_order() {
 }
 
 fn run(command: &mut Command, scratch: &Scratch, spec: &str, program: &[&str]) -> Report {
-    command.args(["run", "--format=json", "--output=results", "--spec"]).arg(scratch.write("spec.plv", spec));
+    command
+        .args(["run", "--format=json", ENGINE.get(), "--output=results", "--spec"])
+        .arg(scratch.write("spec.plv", spec));
     let status = command.args(program).current_dir(scratch.path("")).status().unwrap();
     Report::new(status.code(), &fs::read_to_string(scratch.path("results")).unwrap())
 }
@@ -160,9 +159,10 @@ fn a_program_in_a_container_is_probed_in_its_own_files() {
         .join(scratch.path("inside/calls").strip_prefix("/").unwrap());
     let untyped = scratch.write("untyped.plv", "events { work() = { work() } }");
     let mut by_pid = attach_to(&spec, &[format!("--pid={pid}")]);
-    let mut by_file = attach_to(&untyped, &[exe("", &through_its_root)]);
     container.call(1, 2);
     assert_eq!(by_pid.interrupt().messages("log"), [&pid, &pid]);
+    let mut by_file = attach_to(&untyped, &[exe("", &through_its_root)]);
+    container.call(1, 2);
     assert_eq!(by_file.interrupt().summary()["events"], 2);
 }
 

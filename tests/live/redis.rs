@@ -8,10 +8,10 @@ use std::process::Command;
 use libtest_mimic::Trial;
 
 use crate::harness::{Process, Scratch, free_port, project, wait_until};
-use crate::{Needs, trials};
+use crate::{Needs, trials_of_both_engines};
 
 pub fn trials() -> Vec<Trial> {
-    trials![Needs::Redis; counts_equal_those_of_redis, a_wrong_spec_is_violated]
+    trials_of_both_engines![Needs::Redis; counts_equal_those_of_redis, a_wrong_spec_is_violated]
 }
 
 /// `cargo xtask test` installs Redis, and says where.

@@ -83,7 +83,6 @@ fn patterns_that_do_not_fit() {
             "e(x) = { send_mail(_, _, _, x) }",
             &["`send_mail(struct mail *, double, void *)` has only 3 parameters"],
         ),
-        ("e(x) = { send_mail(_, x) }", &["`x` is a floating-point value in a register"]),
         ("e(int x) = { send_mail(x) }", &["`x` is `struct mail *`, not an int", "address(pointer)"]),
         ("e(x) = { send_mail() uponReturning(x) }", &["the function returns nothing"]),
         ("e() = { send_mail(m) } when (m->id == LIMIT)", &["`LIMIT` is neither in the pattern nor a global"]),
@@ -103,7 +102,14 @@ fn patterns_that_do_not_fit() {
         ("e() = { allocate() uponReturning(_) }", &["could crash the program", "can switch stacks"]),
         ("e() = { f() in \"libabsent\" }", &["sender has no library `libabsent` loaded"]),
         ("e() = { shop.Account a.pay() }", &["no target that could raise its event is a JVM"]),
-        ("e() = { send_mail() } } rules { e -> deny(0);", &["cannot perform `deny`"]),
+        ("e() = { send_mail() } } rules { e -> deny(0);", &["returns nothing, so write `deny()`"]),
+        ("e() = { allocate() } } rules { e -> deny();", &["write it as in `deny(0)`"]),
+        ("e() = { allocate() } } rules { e -> deny(7);", &["cannot return the int 7"]),
+        ("e() = { always() } } rules { e -> deny();", &["has no entry of its own"]),
+        ("e() = { send_mail() uponReturning(_) } } rules { e -> deny();", &["the call has run"]),
+        ("e() = { exit() in \"libc\" } } rules { e -> deny();", &["never returns"]),
+        ("e() = { send_mail() } } rules { e -> throw(\"E\");", &["native code has no exceptions"]),
+        ("e() = { send_mail() } } rules { e -> signal(\"TREM\");", &["`TREM` is not a signal"]),
         ("e();", &["nothing to probe"]),
     ];
     for (events, parts) in cases {

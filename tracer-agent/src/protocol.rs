@@ -3,7 +3,8 @@
 use alloc::string::String;
 use alloc::vec::Vec;
 
-use pltrace_evaluator::Code;
+use pltrace_common::record::FEW_VALUES;
+use pltrace_evaluator::{Binary, Code, Value};
 use serde::{Deserialize, Serialize};
 
 use crate::classfile;
@@ -19,9 +20,14 @@ pub enum Command {
     DescribeFamily(String),
     /// Finds the methods that patterns match, and changes nothing.
     Survey(Vec<Pattern>),
-    /// Rewrites them, now and as classes load. A pool's descriptor may come with this; without one, events
-    /// fire the agent's USDT probes.
-    Start { patterns: Vec<Pattern>, first_object: u64 },
+    /// Rewrites them, now and as classes load. A pool's descriptor comes with this if any pattern needs one.
+    Start { patterns: Vec<Pattern>, first_object: u64, calls: Calls },
+    /// Where the JVM finds its classes, and which it understands.
+    Setting,
+    /// These objects are stored, so they count as sent just now. This and the next get no answer.
+    Keep(Vec<u64>),
+    /// Lets go of the objects that were last sent before this time.
+    Release(u64),
     /// Restores the classes, as closing the socket also does. The agent then closes it.
     Stop,
 }
@@ -40,8 +46,12 @@ pub enum Report {
     KnowsException(u16),
     /// Objects that have been collected.
     Deaths(Vec<u64>),
-    /// The pool is filling up.
-    Wake,
+    Setting {
+        class_path: String,
+        version: String,
+    },
+    /// A verdict could not be carried out.
+    Trouble(String),
     Failed(String),
     Done,
 }
@@ -50,6 +60,10 @@ pub enum Report {
 pub struct Pattern {
     /// Identifies it in events and reports.
     pub number: u16,
+    /// Its events go through the pool, and not by the USDT probes.
+    pub is_pooled: bool,
+    pub blocks: bool,
+    pub may_be_denied: bool,
     pub class: Option<String>,
     pub method: String,
     /// By argument.
@@ -148,6 +162,51 @@ pub enum Obstacle {
     #[error("is in a class that the JVM will not change ({0})")]
     Refused(String),
 }
+
+/// The system-side bodies that a JVM may have to run.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Calls {
+    /// A term names others by their position here.
+    pub terms: Vec<Term>,
+    /// Some are for the agent's own threads.
+    pub serves: bool,
+    /// Some are given objects whose event no longer waits.
+    pub keeps_objects: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Term {
+    Supplied(usize),
+    /// As the spec writes it.
+    Class(String),
+    /// That of the method in which the thread waits.
+    OwnClass,
+    /// The files of a block's classes, its own last.
+    Defined(Vec<Vec<u8>>),
+    Field(usize, String),
+    Element(usize, usize),
+    Method(usize, String, Vec<usize>),
+    /// Makes a number one of the type with this letter.
+    Convert(u8, usize),
+    /// Of a field.
+    Assign {
+        holder: usize,
+        field: String,
+        operator: Option<Binary>,
+        value: usize,
+    },
+}
+
+/// What pltrace puts in a parcel.
+#[derive(Serialize, Deserialize)]
+pub enum Errand {
+    Call { term: usize, arguments: Vec<Value>, wants_identity: bool },
+    Deny(Option<Value>),
+    Throw { class: String, text: String },
+}
+
+/// The words and bytes of a message with one value, or why there is none.
+pub type Reply = Result<([u64; FEW_VALUES], Vec<u8>), String>;
 
 pub const CONSTRUCTOR: &str = "<init>";
 

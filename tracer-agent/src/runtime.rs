@@ -25,19 +25,8 @@ unsafe extern "C" {
     fn clock_gettime(clock: c_int, time: *mut Timespec) -> c_int;
 }
 
-#[inline(always)]
 pub fn monotonic_nanos() -> u64 {
-    const CLOCK_MONOTONIC: c_int = 1;
-    let mut time = Timespec::default();
-    // SAFETY: the structure is C's.
-    unsafe { clock_gettime(CLOCK_MONOTONIC, &raw mut time) };
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
-}
-
-#[inline(always)]
-pub fn prefetch_for_writing<T>(place: &T) {
-    // SAFETY: it is only a hint.
-    unsafe { core::arch::asm!("prefetchw [{}]", in(reg) place, options(readonly, nostack, preserves_flags)) }
+    crate::pool::read_clock(clock_gettime)
 }
 
 pub fn spawn(work: Work) {
@@ -62,47 +51,4 @@ pub fn spawn(work: Work) {
 
 pub fn sleep(microseconds: i64) {
     _ = rustix::thread::nanosleep(&Timespec { tv_sec: 0, tv_nsec: 1000 * microseconds });
-}
-
-#[cfg(panic = "abort")]
-mod standalone {
-    use core::alloc::{GlobalAlloc, Layout};
-
-    unsafe extern "C" {
-        fn posix_memalign(memory: *mut *mut u8, alignment: usize, bytes: usize) -> i32;
-        fn free(memory: *mut u8);
-        safe fn abort() -> !;
-    }
-
-    struct Malloc;
-
-    #[global_allocator]
-    static ALLOCATOR: Malloc = Malloc;
-
-    // SAFETY: these are C's own guarantees.
-    unsafe impl GlobalAlloc for Malloc {
-        unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-            let mut memory = core::ptr::null_mut();
-            // SAFETY: the alignment is a power of two, and at least a pointer's.
-            unsafe { posix_memalign(&raw mut memory, layout.align().max(8), layout.size()) };
-            memory
-        }
-
-        unsafe fn dealloc(&self, memory: *mut u8, _: Layout) {
-            // SAFETY: it came from `alloc`.
-            unsafe { free(memory) }
-        }
-    }
-
-    #[panic_handler]
-    fn panic(_: &core::panic::PanicInfo) -> ! {
-        abort()
-    }
-
-    // The precompiled `alloc` names these, though nothing unwinds.
-    core::arch::global_asm!(
-        ".globl rust_eh_personality, _Unwind_Resume",
-        ".hidden rust_eh_personality, _Unwind_Resume",
-        "rust_eh_personality: _Unwind_Resume: ud2"
-    );
 }

@@ -17,6 +17,9 @@ pub trait Machine {
     /// The length of a C string, or `limit` if it is at least that long.
     fn measure(&mut self, address: u64, limit: u64) -> Word;
     fn thread(&mut self) -> u64;
+    fn vector(&mut self, _register: u8, _half: u8) -> Word {
+        FAULTED
+    }
     /// Sends a C string that is known to be short and resident. Returns false if it may not be.
     fn send_short_string(&mut self, number: u8, address: u64, limit: u64) -> bool;
     /// Returns false if it was lost.
@@ -48,6 +51,7 @@ pub fn step(op: &Op, frame: &mut Frame, machine: &mut impl Machine) -> bool {
         Code::Stop => return false,
         Code::Constant => (op.operand, false),
         Code::Thread => (machine.thread(), false),
+        Code::Vector => machine.vector(op.left, op.right),
         Code::Jump => {
             let state = if left == 0 { IF_ZERO } else { IF_NONZERO };
             if op.right & if left_is_faulted { IF_FAULTED } else { state } != 0 {
@@ -133,8 +137,9 @@ fn read(frame: &Frame, slot: u8) -> Word {
     frame.slots.get(slot).map_or(FAULTED, |&value| (value, frame.faulted >> slot & 1 == 1))
 }
 
+/// Applies an operation on two words.
 #[inline(always)]
-fn combine(code: Code, left: u64, right: u64) -> Word {
+pub fn combine(code: Code, left: u64, right: u64) -> Word {
     let (signed_left, signed_right) = (left as i64, right as i64);
     let (left_size, right_size) = (signed_left.unsigned_abs(), signed_right.unsigned_abs());
     let signs_differ = (signed_left ^ signed_right) < 0;

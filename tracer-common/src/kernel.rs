@@ -13,6 +13,8 @@ pub struct Settings {
     pub codes: u64,
     /// The roles that a process has only while it runs one of the `EXECUTABLES`.
     pub executable_roles: u64,
+    /// One more than the real user id that such a process must have, or zero for any.
+    pub user: u64,
     pub offsets: Offsets,
 }
 

@@ -1,5 +1,7 @@
 //! The operations of a fetch plan, and the slots that they work on.
 
+use bytemuck::NoUninit;
+
 use crate::x86_64::{R8, REGISTERS};
 
 /// The slots are the registers, then the values of the next record, then scratch space.
@@ -25,6 +27,9 @@ pub const MAX_STEPS: u32 = 4096;
 /// The `target` of a last [`Code::Emit`], which saves a step.
 pub const END: u32 = u32::MAX;
 
+/// The `to` of an [`Code::Emit`] or [`Code::EmitFew`] after which the thread waits for pltrace. Only the agent can do that.
+pub const BLOCKS: u8 = u8::MAX;
+
 /// The states of a slot that make [`Code::Jump`] jump.
 pub const IF_ZERO: u8 = 1;
 pub const IF_NONZERO: u8 = 2;
@@ -32,7 +37,7 @@ pub const IF_FAULTED: u8 = 4;
 
 /// Unless its comment says otherwise, an operation sets slot `to` from slots `left` and `right`.
 /// A slot is *faulted* if its value could not be had, and so is everything computed from it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, NoUninit)]
 #[repr(u8)]
 pub enum Code {
     #[default]
@@ -48,6 +53,8 @@ pub enum Code {
     Measure,
     /// The process id in the high half, and the thread id in the low.
     Thread,
+    /// Half number `right` of vector register number `left`. Only the agent has those.
+    Vector,
     /// Goes to `target` if `left` is in one of the states that the number `right` has a bit for.
     Jump,
     /// Sends the `right` bytes at `left` ahead of the next record, as its string number `to`.
@@ -97,7 +104,7 @@ pub enum Code {
     LessUnsigned,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, NoUninit)]
 #[repr(C)]
 pub struct Op {
     pub code: Code,

@@ -3,6 +3,7 @@
 use core::ffi::c_void;
 
 use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC};
+use aya_ebpf::helpers::bpf_get_current_uid_gid;
 use aya_ebpf::helpers::generated::bpf_probe_read_kernel_str;
 use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::HashMap;
@@ -82,7 +83,8 @@ fn sched_process_exec(context: RawTracePointContext) -> u32 {
     let file = [read(inode + setting!(offsets.inode_number)), read(inode + setting!(offsets.inode_size))];
     // SAFETY: the pointer is to a value in the map.
     let (before, of_file) = (roles(ids), EXECUTABLES.get_ptr(file).map_or(0, |roles| unsafe { *roles }));
-    let roles = before & !setting!(executable_roles) | of_file;
+    let counts = setting!(user) == 0 || setting!(user) == u64::from(bpf_get_current_uid_gid() as u32) + 1;
+    let roles = before & !setting!(executable_roles) | if counts { of_file } else { 0 };
     if roles != 0 && ids >> 32 != 0 {
         join(&context, (ids >> 32) as u32, roles);
         let path: u64 = read(binary + setting!(offsets.binary_path));

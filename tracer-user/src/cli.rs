@@ -64,6 +64,9 @@ pub struct Selection {
     /// An executable, to monitor every present and future process of it
     #[arg(long = "exe", short, value_name = "[COMPONENT=]PATH", num_args = 1.., value_parser = executable, value_hint = ValueHint::FilePath)]
     pub executables: Vec<(Option<String>, PathBuf)>,
+    /// Of the processes of --exe, monitor only this user's
+    #[arg(long, value_name = "USER", requires = "executables")]
+    pub user: Option<String>,
 }
 
 #[derive(Args)]
@@ -121,9 +124,6 @@ pub struct Attach {
 pub struct Run {
     #[command(flatten)]
     pub shared: Shared,
-    /// The user to run the program as [default: the one who ran sudo]
-    #[arg(long, value_name = "USER")]
-    pub run_as: Option<String>,
     #[command(flatten)]
     pub live: Live,
     /// The program and its arguments
@@ -188,6 +188,12 @@ pub struct Live {
     /// The size of the event buffer, in MiB; it is rounded up to a power of two
     #[arg(long, value_name = "MIB", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=1024))]
     pub buffer: u32,
+    /// How long a blocking event holds its thread at most; past that, the verdict is inconclusive
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = duration)]
+    pub time_limit: Time,
+    /// The user to run the program, `exec` actions and compilers as [default: the one who ran sudo]
+    #[arg(long, value_name = "USER")]
+    pub run_as: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -208,11 +214,11 @@ pub enum TraceFormat {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Engine {
-    /// eBPF for all that the kernel can do, and an agent in each JVM
+    /// eBPF for all that the kernel can do, and an agent for the rest
     Auto,
     /// eBPF alone: nothing is put into the program
     Kernel,
-    /// The agent alone, through shared memory: the fastest, and for Java only
+    /// The agent alone, through shared memory: the fastest, and it needs only the right to ptrace
     Inline,
 }
 

@@ -149,7 +149,7 @@ fn wait(thread: Pid, options: i32) -> io::Result<Option<i32>> {
     }
 }
 
-fn command_as(program: &OsStr, identity: Option<&Identity>) -> Command {
+pub fn command_as(program: &OsStr, identity: Option<&Identity>) -> Command {
     let mut command = Command::new(program);
     if let Some(Identity { user, .. }) = identity {
         command.env("HOME", &user.dir).env("USER", &user.name).env("LOGNAME", &user.name);

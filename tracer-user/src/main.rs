@@ -1,13 +1,16 @@
 //! The `pltrace` command.
 
+mod boundary;
 mod cli;
 mod clock;
 mod commands;
+mod inject;
 mod java;
 mod kernel;
 mod launch;
 mod native;
 mod order;
+mod pool;
 mod privileges;
 mod relay;
 mod report;

@@ -8,6 +8,8 @@ use std::ops::Range;
 
 use pltrace_monitor::{Event, EventId, Input, Object, Process, Stamp, Time, Value};
 
+use crate::boundary::Waiting;
+
 /// A source whose watermark stands still for this long stops holding the others, and the clocks, back.
 pub const STUCK_NANOS: i64 = 5 * Time::NANOS_PER_SECOND;
 
@@ -21,6 +23,10 @@ pub struct Item {
 pub enum Content {
     /// With the place of its arguments among its lane's values.
     Event(EventId, Range<usize>),
+    /// The same, with the thread that waits until its rules are done.
+    Blocking(EventId, Range<usize>, Box<dyn Waiting>),
+    /// One of an agent's own threads, which offers to make calls.
+    Servant(Box<dyn Waiting>),
     /// Events may have been missed, for this reason.
     Blind(String),
     /// The same from here on, until sight returns.
@@ -34,6 +40,10 @@ pub enum Content {
 }
 
 impl Content {
+    pub fn damaged(pid: u32) -> Self {
+        Self::Blind(format!("process {pid} sent a record that makes no sense"))
+    }
+
     pub fn exit(pid: u32, values: &mut Vec<Value>) -> Self {
         values.push(pid.into());
         Self::Event(EventId::EXIT, values.len() - 1..values.len())
@@ -48,6 +58,8 @@ impl Item {
 
 pub enum Released<'a> {
     Input(Input<'a>),
+    Blocking(Event<'a>, Box<dyn Waiting>),
+    Servant(Box<dyn Waiting>),
     Warning(&'a str),
 }
 
@@ -89,7 +101,7 @@ impl Lane {
         if self.values.len() > 16 * self.items.len() {
             let mut kept = Vec::new();
             for item in &mut self.items {
-                if let Content::Event(_, arguments) = &mut item.content {
+                if let Content::Event(_, arguments) | Content::Blocking(_, arguments, _) = &mut item.content {
                     kept.extend(self.values[arguments.clone()].iter_mut().map(std::mem::take));
                     *arguments = kept.len() - arguments.len()..kept.len();
                 }
@@ -114,6 +126,8 @@ pub struct Merger {
     pub lanes: Vec<Lane>,
     /// The time of the last input. Nothing is released with an earlier one.
     time: Time,
+    /// When the probes were muted. Only an event takes time further.
+    pub end: Time,
     /// How many things are unseen at present. Then there is a gap before every event.
     blind_spots: usize,
 }
@@ -128,7 +142,12 @@ impl Merger {
             still_since: None,
             reported_lost: 0,
         };
-        Self { lanes: (0..sources).map(lane).collect(), time: start, blind_spots: 0 }
+        Self {
+            lanes: (0..sources).map(lane).collect(),
+            time: start,
+            end: Time::from_nanos(i64::MAX),
+            blind_spots: 0,
+        }
     }
 
     /// Passes on what is safe to order, for as long as `take` returns true.
@@ -140,13 +159,29 @@ impl Merger {
                 lane.watermark = now;
             }
         }
-        let watermark = self.lanes.iter().map(|lane| lane.watermark).min().unwrap_or(now);
-        self.release_before(watermark, watermark, &mut take)
+        self.release_before(self.watermark(), self.watermark().min(self.end), &mut take)
     }
 
-    /// Passes on everything. Time goes on to `end`, or to the last event if that is later.
-    pub fn finish(&mut self, end: Time, mut take: impl FnMut(Released) -> bool) -> bool {
-        self.release_before(Time::from_nanos(i64::MAX), end, &mut take)
+    /// The sources are not being drained, which is no fault of theirs.
+    pub fn excuse(&mut self) {
+        self.lanes.iter_mut().for_each(|lane| lane.still_since = None);
+    }
+
+    pub fn watermark(&self) -> Time {
+        self.lanes.iter().map(|lane| lane.watermark).min().unwrap_or(self.time)
+    }
+
+    /// Whether a thread waits for an event that some source's watermark holds back.
+    pub fn holds_a_thread(&self) -> bool {
+        self.lanes
+            .iter()
+            .flat_map(|lane| &lane.items)
+            .any(|item| matches!(item.content, Content::Blocking(..)))
+    }
+
+    /// Passes on everything.
+    pub fn finish(&mut self, mut take: impl FnMut(Released) -> bool) -> bool {
+        self.release_before(Time::from_nanos(i64::MAX), self.end, &mut take)
     }
 
     fn release_before(&mut self, limit: Time, end: Time, take: &mut impl FnMut(Released) -> bool) -> bool {
@@ -157,31 +192,39 @@ impl Merger {
             // A gap goes in before time moves on, since a lost event could have stopped a clock.
             let lost = item.lost.saturating_sub(lane.reported_lost);
             lane.reported_lost += lost;
-            let goes_on = (lost == 0 || take(Released::Input(Input::Gap(self.time, Some(lost)))))
-                && match &item.content {
+            let (before, is_blind) = (self.time, self.blind_spots > 0);
+            let mut event = |id, arguments| {
+                self.time = self.time.max(item.stamp.time);
+                Event {
+                    id,
+                    arguments: &lane.values[arguments],
+                    stamp: Stamp { time: self.time, ..item.stamp },
+                }
+            };
+            let gap = |lost| Released::Input(Input::Gap(before, lost));
+            let goes_on = (lost == 0 || take(gap(Some(lost))))
+                && match item.content {
                     Content::Event(id, arguments) => {
-                        let goes_on =
-                            self.blind_spots == 0 || take(Released::Input(Input::Gap(self.time, None)));
-                        self.time = self.time.max(item.stamp.time);
-                        let stamp = Stamp { time: self.time, ..item.stamp };
-                        goes_on
-                            && take(Released::Input(Input::Event(Event {
-                                id: *id,
-                                arguments: &lane.values[arguments.clone()],
-                                stamp,
-                            })))
+                        (!is_blind || take(gap(None)))
+                            && take(Released::Input(Input::Event(event(id, arguments))))
                     }
-                    Content::Blind(reason) | Content::SightEnds(reason) => {
-                        self.blind_spots += usize::from(matches!(item.content, Content::SightEnds(_)));
-                        take(Released::Warning(reason)) && take(Released::Input(Input::Gap(self.time, None)))
+                    Content::Blocking(id, arguments, thread) => {
+                        (!is_blind || take(gap(None)))
+                            && take(Released::Blocking(event(id, arguments), thread))
+                    }
+                    Content::Servant(servant) => take(Released::Servant(servant)),
+                    Content::Blind(reason) => take(Released::Warning(&reason)) && take(gap(None)),
+                    Content::SightEnds(reason) => {
+                        self.blind_spots += 1;
+                        take(Released::Warning(&reason)) && take(gap(None))
                     }
                     Content::SightReturns => {
                         self.blind_spots = self.blind_spots.saturating_sub(1);
-                        take(Released::Input(Input::Gap(self.time, None)))
+                        take(gap(None))
                     }
-                    Content::Lost(count) => take(Released::Input(Input::Gap(self.time, Some(*count)))),
-                    &Content::Deaths(process, ref objects) => objects.iter().all(|&address| {
-                        take(Released::Input(Input::Death(self.time, Object { address, process })))
+                    Content::Lost(count) => take(gap(Some(count))),
+                    Content::Deaths(process, objects) => objects.into_iter().all(|address| {
+                        take(Released::Input(Input::Death(before, Object { address, process })))
                     }),
                     Content::Nothing => true,
                 };

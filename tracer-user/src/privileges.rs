@@ -5,7 +5,7 @@ use std::ffi::CString;
 use anyhow::{Context, Result, bail};
 use nix::unistd::{Gid, Uid, User, getgrouplist};
 
-use crate::cli::Engine;
+use crate::cli::{Engine, Live};
 
 /// For the kernel's tracing files and a process's mapped files. It includes `CAP_BPF` and `CAP_PERFMON`.
 const CAP_SYS_ADMIN: u32 = 21;
@@ -15,6 +15,12 @@ const CAP_DAC_OVERRIDE: u32 = 1;
 /// The inline engine needs only the right to ptrace its targets, and says so when it lacks that.
 pub fn require_for(engine: Engine) -> Result<()> {
     if engine == Engine::Inline { Ok(()) } else { require() }
+}
+
+pub fn can_trace_all() -> bool {
+    const CAP_SYS_PTRACE: u32 = 19;
+    let status = procfs::process::Process::myself().and_then(|own| own.status());
+    status.is_ok_and(|status| status.capeff >> CAP_SYS_PTRACE & 1 == 1)
 }
 
 pub fn require() -> Result<()> {
@@ -47,6 +53,10 @@ impl Identity {
             name.parse().map_or_else(|_| User::from_name(name), |uid| User::from_uid(Uid::from_raw(uid)));
         let user = user?.with_context(|| format!("there is no user `{name}`"))?;
         Ok(Self { groups: getgrouplist(&CString::new(user.name.clone())?, user.gid)?, user })
+    }
+
+    pub fn to_run_as(options: &Live) -> Result<Option<Self>> {
+        options.run_as.as_deref().map_or_else(Self::invoking, |name| Self::named(name).map(Some))
     }
 
     /// The user who ran `sudo`, if that is how pltrace became root.

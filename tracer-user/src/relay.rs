@@ -17,6 +17,8 @@ pub struct Relay {
     /// The agents whose USDT probes are yet to be installed. That is done at the attach, and at each drain.
     pub libraries: Vec<(CodeFile, Roles)>,
     pub reader: Option<Reader>,
+    /// The roles whose exits are reported even without the kernel.
+    pub followed: Roles,
 }
 
 pub type SharedRelay = Rc<RefCell<Relay>>;

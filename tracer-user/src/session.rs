@@ -6,18 +6,55 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use pltrace_monitor::trace::{Batch, Recorder};
-use pltrace_monitor::{Ending, Input, Monitor, Observer, Options, Spec, Verdict};
+use pltrace_monitor::{
+    Action, Answer, Ending, Input, Log, Monitor, Observer, Options, Question, Spec, Time, Value, Verdict,
+    Violation,
+};
 
+use crate::boundary::Boundary;
 use crate::cli::Shared;
 use crate::report::{Reporter, files};
 
 pub struct Session<'a> {
-    pub monitor: Monitor<Reporter>,
+    pub monitor: Monitor<Outlet>,
     recording: Option<(Recorder<BufWriter<File>>, &'a Path)>,
     stops_on_violation: bool,
     /// The inputs were cut short.
     has_stopped: bool,
     failure: Option<anyhow::Error>,
+}
+
+/// Where what the monitor finds, and what it does, go.
+pub struct Outlet {
+    pub reporter: Reporter,
+    /// Only a live run has one.
+    pub boundary: Option<Boundary>,
+    /// What the program has said since the last input was recorded.
+    pub answers: Vec<Answer>,
+}
+
+impl Observer for Outlet {
+    fn violation(&mut self, violation: &Violation) {
+        self.reporter.violation(violation);
+    }
+
+    fn log(&mut self, log: &Log) {
+        self.reporter.log(log);
+    }
+
+    fn warning(&mut self, message: &str) {
+        self.reporter.warning(message);
+    }
+
+    fn ask(&mut self, question: &Question) -> Option<Value> {
+        let value = self.boundary.as_mut()?.ask(Some(question));
+        self.answers.push(Answer { call: question.call.into(), value: value.clone() });
+        value
+    }
+
+    fn act(&mut self, action: &Action) {
+        self.boundary.iter_mut().for_each(|boundary| boundary.act(action));
+    }
 }
 
 impl<'a> Session<'a> {
@@ -35,35 +72,60 @@ impl<'a> Session<'a> {
         };
         Ok(Self {
             recording: arguments.record.as_deref().map(open).transpose()?,
-            monitor: Monitor::with_options(spec, options, reporter),
+            monitor: Monitor::with_options(
+                spec,
+                options,
+                Outlet { reporter, boundary: None, answers: Vec::new() },
+            ),
             stops_on_violation: arguments.stop_on_violation,
             has_stopped: false,
             failure: None,
         })
     }
 
+    pub fn reporter(&mut self) -> &mut Reporter {
+        &mut self.monitor.observer_mut().reporter
+    }
+
     /// Returns whether it wants more.
     #[inline(always)]
     pub fn apply(&mut self, input: &Input) -> bool {
-        if self.recording.is_some() {
-            self.write_recording(|recorder| recorder.record(input));
+        if self.has_stopped {
+            return false;
         }
         let outcome = self.monitor.apply(input);
+        self.record(input);
         self.wants_more(outcome.is_ok())
+    }
+
+    /// An input comes after the answers that it needed.
+    #[inline(always)]
+    pub fn record(&mut self, input: &Input) {
+        if self.recording.is_some() {
+            let answers = std::mem::take(&mut self.monitor.observer_mut().answers);
+            let mut inputs =
+                answers.iter().map(|answer| Input::Answer(Time::default(), answer)).chain([*input]);
+            self.write_recording(|recorder| inputs.try_for_each(|input| recorder.record(&input)));
+        }
+        self.monitor.observer_mut().answers.clear();
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        self.has_stopped
     }
 
     /// Returns whether it wants more.
     pub fn apply_batch(&mut self, batch: &Batch) -> bool {
         if self.recording.is_some() {
             // A recording ends with the last input that was taken.
-            batch.warnings().for_each(|warning| self.monitor.observer_mut().warning(warning));
+            batch.warnings().for_each(|warning| self.reporter().warning(warning));
             return batch.inputs().all(|input| self.apply(&input));
         }
         let outcome = self.monitor.apply_batch(batch);
         self.wants_more(outcome.is_ok())
     }
 
-    fn wants_more(&mut self, is_within_limits: bool) -> bool {
+    pub fn wants_more(&mut self, is_within_limits: bool) -> bool {
         self.has_stopped |= !is_within_limits || self.stops_on_violation && self.monitor.violations() > 0;
         !self.has_stopped
     }
@@ -80,20 +142,33 @@ impl<'a> Session<'a> {
     /// Writes out what has been found so far. Returns whether it wants more.
     pub fn flush(&mut self) -> bool {
         self.write_recording(Recorder::flush);
-        self.has_stopped |= !self.monitor.observer_mut().flush();
+        self.has_stopped |= !self.reporter().flush();
         !self.has_stopped
     }
 
     /// Gives the reporter back, for the next trace.
-    pub fn finish(mut self, ending: Ending, trace: Option<&Path>) -> Result<(Verdict, Reporter)> {
+    pub fn finish(self, ending: Ending, trace: Option<&Path>) -> Result<(Verdict, Reporter)> {
+        self.finish_with(ending, trace, |_| false)
+    }
+
+    /// `last` comes between the rules of `$end` and the summary, and returns whether anything went wrong.
+    pub fn finish_with(
+        mut self,
+        ending: Ending,
+        trace: Option<&Path>,
+        last: impl FnOnce(&mut Outlet) -> bool,
+    ) -> Result<(Verdict, Reporter)> {
         let ending = if self.has_stopped { Ending::Detached } else { ending };
         let time = self.monitor.now();
+        self.monitor.finish(ending);
+        let has_failed = last(self.monitor.observer_mut());
+        self.record(&if has_failed { Input::Gap(time, None) } else { Input::Time(time) });
         self.write_recording(|recorder| recorder.finish(ending, time));
-        if self.failure.is_some() {
+        if self.failure.is_some() || has_failed {
             self.monitor.gap(None);
         }
-        let summary = self.monitor.finish(ending);
-        let mut reporter = self.monitor.into_observer();
+        let summary = self.monitor.summary();
+        let mut reporter = self.monitor.into_observer().reporter;
         reporter.summary(&summary, trace)?;
         self.failure.map_or(Ok((summary.verdict, reporter)), Err)
     }

@@ -6,25 +6,34 @@ use std::os::fd::BorrowedFd;
 use anyhow::{Result, bail};
 use clap::ValueEnum;
 use pltrace_monitor::ast::Pattern;
-use pltrace_monitor::{Diagnostic, EventId, Spec};
+use pltrace_monitor::{Diagnostic, EventId, Object, Spec, Time};
 
+use crate::boundary;
 use crate::cli::Engine;
 use crate::java::Java;
 use crate::native::Native;
 use crate::order::Lane;
+use crate::pool::Pools;
+use crate::privileges::Identity;
 use crate::relay::SharedRelay;
 use crate::report::console;
 use crate::target::Target;
 
 /// In the order in which they are attached and drained. An agent's technology comes before the one that relays it.
-pub fn all(engine: Engine) -> Vec<Box<dyn Technology>> {
+pub fn all(engine: Engine, run_as: Option<Identity>) -> Vec<Box<dyn Technology>> {
     let relay = SharedRelay::default();
-    let (java, native) = (Java::new((engine != Engine::Inline).then(|| relay.clone())), Native { relay });
+    let (java, native) = (Java::new(engine, relay.clone(), run_as.clone()), Native { engine, relay, run_as });
     match engine {
-        Engine::Auto => vec![Box::new(java), Box::new(native)],
+        Engine::Auto | Engine::Inline => vec![Box::new(java), Box::new(native)],
         Engine::Kernel => vec![Box::new(native)],
-        Engine::Inline => vec![Box::new(java)],
     }
+}
+
+/// What events go through on their way to pltrace.
+#[derive(Clone)]
+pub struct Buffers {
+    pub bytes: u32,
+    pub pools: Pools,
 }
 
 pub trait Technology {
@@ -47,7 +56,7 @@ pub trait Resolved {
     fn explain(&self) -> Vec<Explanation>;
 
     /// Installs the probes, muted.
-    fn attach(self: Box<Self>, targets: &[Target], buffer_bytes: u32) -> Result<Box<dyn Source>>;
+    fn attach(self: Box<Self>, targets: &[Target], buffers: &Buffers) -> Result<Box<dyn Source>>;
 }
 
 /// A stream of events. Dropping it leaves the targets as they were.
@@ -55,11 +64,15 @@ pub trait Source {
     /// All of its probes start, or stop, at one instant.
     fn set_enabled(&mut self, enabled: bool) -> Result<()>;
 
-    /// Signals an edge when it has so many events that it should not wait for the next regular drain.
-    fn wake_descriptor(&self) -> BorrowedFd<'_>;
+    /// Whether a thread that waits for pltrace must ring the pools' bell.
+    fn set_asleep(&self, is_asleep: bool);
 
-    /// Moves its events into `lane`, and raises the lane's watermark as far as it can.
-    fn drain(&mut self, lane: &mut Lane) -> Result<Condition>;
+    /// Each signals an edge when there is something that should not wait for the next regular drain.
+    fn wake_descriptors(&self) -> Vec<BorrowedFd<'_>>;
+
+    /// Moves its events into `lane`, and raises the lane's watermark as far as it can. If it `is_hasty`, a thread may be
+    /// waiting, so it leaves out whatever takes a system call and can be done a moment later.
+    fn drain(&mut self, lane: &mut Lane, is_hasty: bool) -> Result<Condition>;
 
     /// Whether some patterns are in none of the targets, but may be in programs that those start.
     fn awaits_programs(&self) -> bool {
@@ -70,6 +83,13 @@ pub trait Source {
     fn adopt(&mut self, _started: &Target) -> Result<bool> {
         Ok(false)
     }
+
+    fn keeps_objects(&self) -> bool {
+        false
+    }
+
+    /// Lets go of the objects that were last sent before a time, other than those that are stored.
+    fn release_objects(&mut self, _before: Time, _stored: &[Object]) {}
 
     /// Removes the probes, and waits for those that are running. One more drain then gets everything.
     fn detach(&mut self);
@@ -161,12 +181,12 @@ pub fn resolve(
     spec: &Spec,
     targets: &[Target],
 ) -> Result<Vec<Box<dyn Resolved>>> {
-    require_support(&technologies, spec)?;
+    require_support(&technologies, spec, targets)?;
     technologies.into_iter().filter_map(|technology| technology.resolve(spec, targets).transpose()).collect()
 }
 
 /// Refuses the parts of a spec that no technology can serve.
-fn require_support(technologies: &[Box<dyn Technology>], spec: &Spec) -> Result<()> {
+fn require_support(technologies: &[Box<dyn Technology>], spec: &Spec, targets: &[Target]) -> Result<()> {
     let sources = || spec.events().flat_map(|event| &event.sources);
     let unclaimed =
         sources().filter(|source| !technologies.iter().any(|technology| technology.claims(&source.pattern)));
@@ -176,20 +196,13 @@ fn require_support(technologies: &[Box<dyn Technology>], spec: &Spec) -> Result<
                 "pltrace cannot take events from Erlang",
                 "it probes native and Java programs, and checks any event in a trace",
             ),
-            Pattern::Method(_) => {
+            _ => {
                 ("a Java method needs the agent, which `--engine kernel` never loads", "leave the option out")
             }
-            _ => ("`--engine inline` takes events only from Java methods", "leave the option out"),
         };
         Diagnostic::error(source.span, message).help(help)
     });
-    let interventions = spec.interventions().iter().map(|intervention| {
-        Diagnostic::error(
-            intervention.span,
-            format!("pltrace only observes a running program, so it cannot perform {}", intervention.what),
-        )
-    });
-    Unresolved::check(spec, unclaimed.chain(interventions).collect())?;
+    Unresolved::check(spec, unclaimed.chain(boundary::mistakes(spec, targets)).collect())?;
     if sources().next().is_none() {
         bail!(
             "no event of the spec has a pattern, so there is nothing to probe; give one as in `send(to) = {{ send_mail(to) }}`"

@@ -39,6 +39,12 @@ impl Child {
         self.line()
     }
 
+    /// Closes its input, and waits for it to exit.
+    pub fn finish(&mut self) -> Result<()> {
+        drop(self.process.stdin.take());
+        Ok(self.process.wait().map(drop)?)
+    }
+
     /// Sends SIGINT, waits for it to exit, and returns the rest of its output.
     pub fn interrupt(&mut self) -> Result<Vec<String>> {
         kill(Pid::from_raw(self.process.id() as i32), Signal::SIGINT)?;

@@ -24,6 +24,9 @@ enum Task {
         /// Run the core cases on Debian's 6.1 and 6.12 kernels instead, under qemu
         #[arg(long)]
         kernels: bool,
+        /// Attach a thousand times, and kill pltrace two hundred times, instead
+        #[arg(long, conflicts_with = "kernels")]
+        stress: bool,
     },
     /// Rebuild the checked-in eBPF object from its sources
     BuildEbpf,
@@ -39,7 +42,7 @@ fn main() -> Result<()> {
     shell.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(""));
     match Task::parse() {
         Task::Demo => demo::run(&shell),
-        Task::Test { kernels } => test::run(&shell, kernels),
+        Task::Test { kernels, stress } => test::run(&shell, kernels, stress),
         Task::BuildEbpf => ebpf::build(&shell),
         Task::Bench { suites } => bench::run(&shell, &suites),
     }

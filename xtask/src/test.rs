@@ -5,13 +5,14 @@ use xshell::{Shell, cmd};
 
 use crate::{demo, ebpf, kernels, tools};
 
-const PACKAGES: [&str; 16] = [
+const PACKAGES: [&str; 17] = [
     "binutils",
     "lld",
     "dwz",
     "musl-tools",
     "systemtap-sdt-dev",
     "groff-base",
+    "gdb",
     "gcc",
     "g++",
     "libc6-dev",
@@ -35,10 +36,17 @@ const SERVERS: [&str; 8] = [
     "libh2-java",
 ];
 
-pub fn run(shell: &Shell, on_other_kernels: bool) -> Result<()> {
+pub fn run(shell: &Shell, on_other_kernels: bool, is_stress: bool) -> Result<()> {
     tools::debian(shell, &PACKAGES)?;
     if on_other_kernels {
         return kernels::run(shell);
+    }
+    if is_stress {
+        let tests = cmd!(
+            shell,
+            "cargo test --release --package pltrace --test live --locked -- stress --test-threads=1"
+        );
+        return Ok(tests.env("PLTRACE_STRESS", "1").run()?);
     }
     shell.set_var("PLTRACE_DEBIAN", tools::unpacked(shell, "servers", &SERVERS, true)?);
     match tools::redis(shell) {

@@ -99,6 +99,16 @@ fn conda(shell: &Shell, package: &str, options: &[&str]) -> Result<PathBuf> {
     Ok(prefix)
 }
 
+/// Installs one package from PyPI, and returns the `PYTHONPATH` for it.
+pub fn python_package(shell: &Shell, package: &str) -> Result<PathBuf> {
+    let root = folder(shell).join(package.replace(['=', '*'], ""));
+    if !root.exists() {
+        debian(shell, &["python3-pip"])?;
+        cmd!(shell, "python3 -m pip install --quiet --target {root} {package}").ignore_stderr().run()?;
+    }
+    Ok(root)
+}
+
 /// The folder of a Redis with full debug information, which Debian's lacks.
 pub fn redis(shell: &Shell) -> Result<PathBuf> {
     Ok(conda(shell, "redis-server=8.8", &[])?.join("bin"))

@@ -63,6 +63,8 @@ impl<'a> Checker<'a> {
             extractions: vec![],
             is_declared: false,
             is_emitted: false,
+            blocks: false,
+            may_be_denied: false,
         });
         id
     }

@@ -22,7 +22,7 @@ use smol_str::SmolStr;
 use self::types::{Scalar, Type, Types};
 use crate::model::{Expression, Model, Place, Root, Trigger, VariableId};
 use crate::syntax::{Parsed, ast};
-use crate::{Diagnostic, EventId, Sources, Span, ValueType, limits};
+use crate::{Diagnostic, EventId, Sources, Span, SystemSide, ValueType, limits};
 
 pub(crate) fn check(parsed: &Parsed) -> (Model, Vec<Diagnostic>) {
     let mut checker = Checker {
@@ -36,6 +36,8 @@ pub(crate) fn check(parsed: &Parsed) -> (Model, Vec<Diagnostic>) {
         map_keys: HashMap::new(),
         rule: RuleContext::default(),
         frame: Frame::default(),
+        call_types: Vec::new(),
+        emissions: Vec::new(),
         reads: None,
         size: 0,
         depth: 0,
@@ -45,6 +47,7 @@ pub(crate) fn check(parsed: &Parsed) -> (Model, Vec<Diagnostic>) {
     checker.extractions();
     checker.settle_types();
     checker.settle_reads();
+    checker.settle_interventions();
     (checker.model, checker.diagnostics)
 }
 
@@ -67,6 +70,10 @@ struct Checker<'a> {
     map_keys: HashMap<(VariableId, usize, usize), Scalar>,
     rule: RuleContext,
     frame: Frame,
+    /// By call: those of its result, and of what it is supplied.
+    call_types: Vec<(Option<Scalar>, Vec<Scalar>)>,
+    /// Each event that a rule emits, after that rule's own.
+    emissions: Vec<(EventId, EventId)>,
     /// Present while a Java source is checked.
     reads: Option<extractions::Reads>,
     size: usize,
@@ -111,7 +118,7 @@ struct RuleContext {
 struct Frame {
     scope: usize,
     bindings: Vec<(SmolStr, Binding)>,
-    is_system_side: bool,
+    side: Option<SystemSide>,
     /// In a condition, the type of its result.
     result: Option<Scalar>,
 }

@@ -139,12 +139,15 @@ impl<'a> Checker<'a> {
             names.zip(arguments.iter().cloned().map(|value| Binding { value, is_variable: false })).collect();
         let result_type = self.types.fresh(ValueType::Any);
         let result = routine.is_condition.then_some(result_type);
-        let inner =
-            Frame { scope: routine.scope, bindings, is_system_side: *side == ast::Side::System, result };
+        let inner = Frame { scope: routine.scope, bindings, side: side.clone(), result };
         let outer = std::mem::replace(&mut self.frame, inner);
         self.rule.expanding.push(name.span);
         let statements = match body {
-            Body::Foreign(block) => Ok(vec![self.foreign_block(*block, arguments)]),
+            &Body::Foreign { language, whole, text } => {
+                let arguments =
+                    parameters.iter().map(|parameter| parameter.name.span).zip(arguments).collect();
+                self.foreign_block((language, text), whole, arguments).map(|block| vec![block])
+            }
             Body::Statements(statements) if routine.is_condition => self.condition_body(name, statements),
             Body::Statements(statements) => self.statements(statements),
         };

@@ -6,7 +6,7 @@ use super::types::Type;
 use super::{Check, Checker, Meaning, Reported, Typed};
 use crate::model::{Assignment, Expression, Root, Site, Statement};
 use crate::syntax::ast::{self, EventUse, ExpressionKind, Infix, Name, StatementKind};
-use crate::{Diagnostic, Span, ValueType};
+use crate::{CallBody, Diagnostic, Span, ValueType};
 
 /// Each built-in action, as it is written.
 pub(super) const ACTIONS: [&str; 11] = [
@@ -35,8 +35,13 @@ impl Checker<'_> {
 
     fn statement(&mut self, ast::Statement { kind, span }: &ast::Statement) -> Check<Vec<Statement>> {
         let statement = match kind {
-            StatementKind::Assign { target, value, .. } if self.is_foreign(target) => {
-                self.tell(&[target, value], *span)?
+            StatementKind::Assign { target, operator, value } if self.is_foreign_place(target) => {
+                let body = CallBody::Assignment {
+                    target: target.clone(),
+                    operator: *operator,
+                    value: value.clone(),
+                };
+                self.tell(body, *span)?
             }
             StatementKind::Assign { target, operator, value } => {
                 self.assignment(target, *operator, value, *span)?
@@ -50,7 +55,9 @@ impl Checker<'_> {
             StatementKind::For { names, map, body } => self.map_loop(names, map, body, *span)?,
             StatementKind::Emit(event) => self.emit(event, *span)?,
             StatementKind::Return(value) => self.result(value, *span)?,
-            StatementKind::Expression(call) if self.is_foreign(call) => self.tell(&[call], *span)?,
+            StatementKind::Expression(call) if self.is_foreign(call) => {
+                self.tell(CallBody::Expression(call.clone()), *span)?
+            }
             StatementKind::Expression(call) => return self.action(call),
         };
         Ok(vec![statement])
@@ -133,6 +140,7 @@ impl Checker<'_> {
             return self.fail(error.help("declare an event of your own"));
         }
         self.model.events[id.index()].is_emitted = true;
+        self.emissions.extend(self.current_event().map(|cause| (cause, id)));
         self.forbid_when_sliced(span, "`emit`");
         let arguments = self.each(arguments, |checker, (value, parameter)| {
             checker.assigned(Type::Scalar(parameter), &value)

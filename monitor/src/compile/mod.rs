@@ -105,6 +105,7 @@ pub(crate) struct CompiledRule {
     pub code: Code,
     pub quick: Quick,
     pub reads_state: bool,
+    pub asks: bool,
     /// If it is cut short, later verdicts may differ.
     pub has_consequences: bool,
     pub step: Option<slicing::Step>,

@@ -94,6 +94,7 @@ impl Program {
             code: generate(model, &self.scopes, id, &rule.body, rule.locals),
             quick: Quick::none(),
             reads_state: !usage.reads.is_empty(),
+            asks: usage.asks,
             has_consequences: !usage.writes.is_empty() || usage.spreads,
             step,
         };

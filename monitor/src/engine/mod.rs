@@ -8,6 +8,7 @@ mod host;
 mod index;
 mod instances;
 mod lane;
+mod pending;
 mod rows;
 mod run;
 mod slices;
@@ -21,9 +22,10 @@ use smallvec::SmallVec;
 use self::host::Occurrence;
 use self::instances::Scopes;
 use self::lane::Stretch;
+pub use self::pending::Pending;
 use self::rows::NO_ROW;
-use self::run::Context;
 pub(crate) use self::run::Run;
+use self::run::{Context, Emitted};
 use self::timers::Due;
 use crate::compile::Program;
 use crate::trace::Batch;
@@ -56,7 +58,10 @@ impl Engine {
 
     /// Takes one input, and then everything that it sets off.
     pub fn apply(&mut self, input: &Input, observer: &mut dyn Observer) -> Result<(), LimitExceeded> {
-        self.advance(input.time(), observer)?;
+        // A clock that is due may need the answer.
+        if !matches!(input, Input::Answer(..)) {
+            self.advance(input.time(), observer)?;
+        }
         match *input {
             Input::Event(event) => {
                 self.run.count(event.id);
@@ -64,6 +69,7 @@ impl Engine {
             }
             Input::Undeclared(_) => self.run.index += 1,
             Input::Time(_) => {}
+            Input::Answer(_, answer) => self.run.answers.push_back(answer.clone()),
             Input::Point(_, point) => self.run.point = point,
             Input::Gap(_, lost) => self.run.lose(lost),
             Input::Death(_, object) => self.scopes.bury(object.into(), &self.program, &mut self.run),
@@ -128,27 +134,31 @@ impl Engine {
 
     #[inline(never)]
     fn deliver_emitted(&mut self, stamp: Stamp, observer: &mut dyn Observer) -> Result<(), LimitExceeded> {
-        self.check_instances()?;
-        while let Some(mut emitted) = self.run.emitted.pop_front() {
-            self.count_cascade(emitted.id)?;
-            // Fields are captured from a program, so an emitted event has none.
-            let parameters = self.program.model.events[emitted.id.index()].parameters.len();
-            emitted.arguments.resize(parameters, Value::Unreadable(Unreadable::NoAnswer));
-            let occurrence = Occurrence {
-                id: emitted.id,
-                arguments: &emitted.arguments,
-                stamp,
-                is_doubtful: emitted.is_doubtful,
-            };
-            self.deliver_one(&occurrence, observer);
-            // Had nothing been lost, whatever this event started or changed might not have happened.
-            if emitted.is_doubtful && self.run.unsure_serial > 0 {
-                self.run.mark_gap();
-            }
-            self.check_instances()?;
+        let mut was_doubtful = false;
+        while let Some(Emitted { id, arguments, is_doubtful }) = self.next_emitted(was_doubtful)? {
+            self.deliver_one(&Occurrence { id, arguments: &arguments, stamp, is_doubtful }, observer);
+            was_doubtful = is_doubtful;
         }
-        self.run.has_news = false;
         Ok(())
+    }
+
+    /// Follows each event of a cascade.
+    #[inline(always)]
+    fn next_emitted(&mut self, was_doubtful: bool) -> Result<Option<Emitted>, LimitExceeded> {
+        // Had nothing been lost, whatever that event started or changed might not have happened.
+        if was_doubtful && self.run.unsure_serial > 0 {
+            self.run.mark_gap();
+        }
+        self.check_instances()?;
+        let Some(mut emitted) = self.run.emitted.pop_front() else {
+            self.run.has_news = false;
+            return Ok(None);
+        };
+        self.count_cascade(emitted.id)?;
+        // Fields are captured from a program, so an emitted event has none.
+        let parameters = self.program.model.events[emitted.id.index()].parameters.len();
+        emitted.arguments.resize(parameters, Value::Unreadable(Unreadable::NoAnswer));
+        Ok(Some(emitted))
     }
 
     fn count_cascade(&mut self, event: EventId) -> Result<(), LimitExceeded> {
@@ -204,6 +214,10 @@ impl Engine {
         let stamp = Stamp { time: due.at, ..Stamp::default() };
         self.deliver_one(&Occurrence { id, arguments: &keys, stamp, is_doubtful: false }, observer);
         self.follow_up(stamp, observer)
+    }
+
+    pub fn visit_state(&self, visit: &mut dyn FnMut(&Value)) {
+        self.scopes.visit_state(&self.program, visit);
     }
 
     /// The earliest time at which a clock may fire.

@@ -1,6 +1,6 @@
 //! The state of a run that all scopes share, and what leaves the engine.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::sync::Arc;
 
 use pltrace_evaluator::{Code, Effect, Evaluator, Fault, Outcome, Progress, Time, Unreadable, Value};
@@ -10,7 +10,7 @@ use super::history::Entry;
 use super::host::{Finding, Occurrence, Results, RuleHost, Store};
 use super::timers::Timers;
 use crate::compile::{CompiledRule, Program};
-use crate::{Action, EventId, Log, Observer, PastEvent, Question, Spec, Stamp, Violation};
+use crate::{Action, Answer, EventId, Log, Observer, PastEvent, Question, Spec, Stamp, Violation};
 
 #[derive(Default)]
 pub(crate) struct Run {
@@ -36,6 +36,12 @@ pub(crate) struct Run {
     /// Instances up to this serial may have missed an event.
     pub(super) unsure_serial: u64,
     pub(super) emitted: VecDeque<Emitted>,
+    /// The indexes of the events that have been put aside.
+    pub(super) pending: BTreeSet<u64>,
+    /// While one of those goes on, the index of the latest event.
+    pub(super) overtaken_by: u64,
+    /// From a recording, for the next questions.
+    pub(super) answers: VecDeque<Answer>,
     pub(super) timers: Timers,
     pub(super) results: Results,
     pub(super) evaluator: Evaluator,
@@ -113,13 +119,15 @@ impl Context<'_> {
     /// Runs the rest of one rule, and leaves what it did in the run's results.
     #[inline(always)]
     pub fn evaluate(&mut self, code: &Code, progress: Progress, occurrence: &Occurrence, store: impl Store) {
-        let Run { results, evaluator, point, .. } = self.run;
+        let Run { results, evaluator, point, answers, .. } = self.run;
         results.begin(progress.trail);
         let mut host =
             RuleHost { store, occurrence, point: *point, regexes: &self.program.model.regexes, results };
         match evaluator.run(code, progress.next as usize, &mut host) {
             Outcome::Finished => {}
-            interrupted => see_through(interrupted, code, evaluator, host, self.spec, self.observer),
+            interrupted => {
+                see_through(interrupted, code, evaluator, host, self.spec, (answers, self.observer))
+            }
         }
     }
 
@@ -201,7 +209,7 @@ fn see_through<S: Store>(
     evaluator: &mut Evaluator,
     mut host: RuleHost<S>,
     spec: &Spec,
-    observer: &mut dyn Observer,
+    (answers, observer): (&mut VecDeque<Answer>, &mut dyn Observer),
 ) {
     loop {
         match outcome {
@@ -210,11 +218,16 @@ fn see_through<S: Store>(
             Outcome::Paused(paused) => {
                 host.results.consulted.set(true);
                 let question = Question {
+                    number: paused.call,
                     call: spec.call_text(paused.call),
                     arguments: &paused.arguments,
                     stamp: host.occurrence.stamp,
                 };
-                let answer = observer.ask(&question).unwrap_or(Value::Unreadable(Unreadable::NoAnswer));
+                // Another spec than the recorded one may ask less.
+                let recorded =
+                    std::iter::from_fn(|| answers.pop_front()).find(|answer| answer.call == question.call);
+                let answer = recorded.map_or_else(|| observer.ask(&question), |answer| answer.value);
+                let answer = answer.unwrap_or(Value::Unreadable(Unreadable::NoAnswer));
                 outcome = evaluator.resume(code, *paused, answer, &mut host);
             }
         }

@@ -3,7 +3,7 @@
 use pltrace_evaluator::{Binary, Comparison, Value};
 use smol_str::SmolStr;
 
-use crate::Span;
+use crate::{Language, Span, SystemSide};
 
 #[derive(Clone, Debug)]
 pub struct Name {
@@ -181,12 +181,6 @@ pub(crate) struct Variable {
     pub initial: Option<Expression>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Side {
-    Monitor,
-    System,
-}
-
 #[derive(Clone, Debug)]
 pub(crate) struct Parameter {
     pub name: Name,
@@ -209,7 +203,7 @@ pub(crate) struct Event {
 pub(crate) struct Routine {
     pub name: Name,
     pub parameters: Vec<Parameter>,
-    pub side: Side,
+    pub side: Option<SystemSide>,
     pub body: Body,
 }
 
@@ -217,7 +211,11 @@ pub(crate) struct Routine {
 pub(crate) enum Body {
     Statements(Vec<Statement>),
     /// A `c { }` or `java { }` block.
-    Foreign(Span),
+    Foreign {
+        language: Option<Language>,
+        whole: Span,
+        text: Span,
+    },
 }
 
 #[derive(Clone, Debug)]

@@ -3,7 +3,7 @@
 use super::ast::*;
 use super::lexer::{Kind, Token};
 use super::parser::{Parse, Parser};
-use crate::Diagnostic;
+use crate::{Diagnostic, Language, SystemSide};
 
 const BLOCKS: [&str; 9] =
     ["state", "events", "conditions", "actions", "rules", "automaton", "upon", "foreach", "import"];
@@ -72,23 +72,23 @@ impl Parser<'_> {
     /// A block whose declarations may be wrapped in `systemSide { }` or `monitorSide { }`.
     fn sided_block(
         &mut self,
-        side: Option<Side>,
-        declaration: &mut dyn FnMut(&mut Self, Side) -> Parse<()>,
+        side: Option<&Option<SystemSide>>,
+        declaration: &mut dyn FnMut(&mut Self, Option<SystemSide>) -> Parse<()>,
     ) -> Parse<()> {
         self.block(|parser| {
             let wraps = side.is_none() && matches!(parser.ahead(1).text, "{" | "@" | "threadSafe");
             match parser.peek().text {
                 "monitorSide" | "remoteSide" if wraps => {
                     parser.advance();
-                    parser.sided_block(Some(Side::Monitor), declaration)
+                    parser.sided_block(Some(&None), declaration)
                 }
                 "systemSide" if wraps => {
                     parser.advance();
-                    parser.component()?;
-                    parser.eat("threadSafe");
-                    parser.sided_block(Some(Side::System), declaration)
+                    let component = parser.component()?.map(|name| name.text);
+                    let side = SystemSide { component, is_thread_safe: parser.eat("threadSafe") };
+                    parser.sided_block(Some(&Some(side)), declaration)
                 }
-                _ => declaration(parser, side.unwrap_or(Side::Monitor)),
+                _ => declaration(parser, side.cloned().flatten()),
             }
         })
     }
@@ -151,16 +151,20 @@ impl Parser<'_> {
         Ok(Event { name, component, is_async, parameters, sources, spelling })
     }
 
-    fn routine(&mut self, side: Side) -> Parse<Routine> {
+    fn routine(&mut self, side: Option<SystemSide>) -> Parse<Routine> {
         let name = self.name("a name")?;
         let parameters = self.parameters()?;
         self.expect("=")?;
-        let is_labelled = matches!(self.peek().text, "c" | "java") && self.ahead(1).text == "{";
-        let body = if is_labelled || side == Side::System && self.at_typed_declarations() {
+        let language = [("c", Language::C), ("java", Language::Java)]
+            .into_iter()
+            .find_map(|(label, language)| (self.at(label) && self.ahead(1).text == "{").then_some(language));
+        let body = if language.is_some() || side.is_some() && self.at_typed_declarations() {
             let start = self.peek().span;
-            self.position += 1 + usize::from(is_labelled);
+            self.position += usize::from(language.is_some());
+            let open = self.advance().span;
             self.skip_to_closing_brace()?;
-            Body::Foreign(start.to(self.advance().span))
+            let close = self.advance().span;
+            Body::Foreign { language, whole: start.to(close), text: open.until(close) }
         } else {
             Body::Statements(self.actions()?)
         };

@@ -8,6 +8,10 @@ use super::parser::{Parse, Parser};
 use super::patterns::is_c_type_word;
 use crate::{Diagnostic, Span};
 
+/// What a Java body can cast to, beside the types that C has too.
+const JAVA_TYPES: [&str; 10] =
+    ["byte", "boolean", "Byte", "Short", "Character", "Integer", "Long", "Float", "Double", "Boolean"];
+
 fn infix(text: &str) -> Option<(u8, Infix)> {
     Some(match text {
         "||" => (1, Infix::Or),
@@ -89,7 +93,7 @@ impl Parser<'_> {
         Ok(self.node(start, ExpressionKind::Prefix(prefix, Box::new(operand))))
     }
 
-    /// Takes `(C type)`, if what is in the brackets can be nothing else.
+    /// Takes `(type)`, if what is in the brackets can be nothing else.
     fn cast(&mut self) -> Option<Name> {
         let inside = self.at("(").then(|| &self.tokens[self.position + 1..])?;
         let length = inside.iter().position(|token| token.kind != Kind::Name && token.text != "*")?;
@@ -97,7 +101,8 @@ impl Parser<'_> {
         let operand_follows = inside
             .get(length + 1)
             .is_some_and(|next| matches!(next.kind, Kind::Name | Kind::Number) || next.text == "(");
-        let is_type = last.text == "*" || is_c_type_word(first.text) && operand_follows;
+        let is_type = last.text == "*"
+            || (is_c_type_word(first.text) || JAVA_TYPES.contains(&first.text)) && operand_follows;
         if inside[length].text != ")" || first.kind != Kind::Name || !is_type {
             return None;
         }
@@ -158,9 +163,9 @@ impl Parser<'_> {
         if !self.eat("(") {
             return Ok(ExpressionKind::Name(name.text));
         }
-        let is_message = matches!(&*name.text, "violation" | "log");
+        let is_message = matches!(&*name.text, "violation" | "log" | "throw" | "exec");
         let arguments = self.list(")", |parser| match parser.peek().kind {
-            Kind::String if is_message && parser.ahead(1).text == ")" => parser.template(),
+            Kind::String if is_message && matches!(parser.ahead(1).text, ")" | ",") => parser.template(),
             _ => parser.expression(),
         })?;
         Ok(ExpressionKind::Call(name, arguments))

@@ -2,7 +2,7 @@
 
 use pltrace_evaluator::{Time, Value};
 
-use crate::{Event, EventId, Input, Stamp};
+use crate::{Answer, Event, EventId, Input, Stamp};
 
 /// Some inputs of a trace, in order.
 #[derive(Default)]
@@ -13,6 +13,7 @@ pub struct Batch {
     length: usize,
     used: usize,
     others: Vec<Input<'static>>,
+    answers: Vec<Answer>,
     warnings: Vec<String>,
     /// The time of the last input. One without a stamp keeps it.
     pub(super) time: Time,
@@ -38,6 +39,7 @@ pub(super) struct PlainEvent<'a> {
 }
 
 const FIRST_OTHER: u32 = 1 << 31;
+const FIRST_ANSWER: u32 = 3 << 30;
 
 impl Batch {
     /// Enough for a monitor to overlap cache misses, few enough to stay in cache. One line can add more.
@@ -56,7 +58,10 @@ impl Batch {
     pub(crate) fn input(&self, position: usize) -> Input<'_> {
         let Entry { stamp, kind, start, count } = self.entries[position];
         if let Some(other) = kind.checked_sub(FIRST_OTHER) {
-            return self.others[other as usize];
+            return kind.checked_sub(FIRST_ANSWER).map_or_else(
+                || self.others[other as usize],
+                |answer| Input::Answer(stamp.time, &self.answers[answer as usize]),
+            );
         }
         Input::Event(Event {
             id: EventId(kind),
@@ -77,6 +82,7 @@ impl Batch {
 
     pub(super) fn clear(&mut self) {
         self.others.clear();
+        self.answers.clear();
         self.warnings.clear();
         (self.length, self.used) = (0, 0);
     }
@@ -139,6 +145,11 @@ impl Batch {
     pub(super) fn push(&mut self, input: Input<'static>) {
         self.push_event(EventId(FIRST_OTHER + self.others.len() as u32), 0, [0; 2]);
         self.others.push(input);
+    }
+
+    pub(super) fn push_answer(&mut self, answer: Answer) {
+        self.push_event(EventId(FIRST_ANSWER + self.answers.len() as u32), 0, [0; 2]);
+        self.answers.push(answer);
     }
 
     pub(super) fn warn(&mut self, warning: String) {

@@ -10,7 +10,7 @@ use super::lines::Lines;
 use super::names::{Names, position_of};
 use super::recording::{Mark, RECORDING_VERSION, Special, field_name};
 use super::{Batch, Malformed, TraceError, TraceOptions, cells};
-use crate::{Ending, EventType, Input, Parameter, Spec, ValueType};
+use crate::{Answer, Ending, EventType, Input, Parameter, Spec, ValueType};
 
 pub(super) struct Parser {
     reader: Reader,
@@ -263,6 +263,14 @@ impl Reader {
         } else if let (Some(recording), Some((how, _))) = (&mut self.recording, line.exactly("$end")) {
             recording.ending = Some(if how == b"complete" { Ending::Complete } else { Ending::Detached });
             batch.push(Input::Time(batch.time));
+        } else if let Some((call, _)) = line.exactly("$asked") {
+            let value = line.exactly("answer").and_then(|(text, kind)| match (kind, text) {
+                (Kind::String, _) => Some(Value::Text(json_text(text))),
+                (_, b"null") => Some(Value::Null),
+                (_, [b'{', ..]) => serde_json::from_slice::<Special>(text).ok().map(Value::from),
+                _ => literal(text),
+            });
+            batch.push_answer(Answer { call: json_text(call).to_string(), value });
         } else if let Some((lost, _)) = line.exactly("$gap") {
             batch.push(Input::Gap(batch.time, number(lost)));
         } else if let Some(Value::Object(object)) = line

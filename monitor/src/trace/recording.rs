@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use pltrace_evaluator::{Object, Process, Time, Unreadable, Value};
 use serde::{Deserialize, Serialize};
 
-use crate::{Ending, Event, Input, Spec};
+use crate::{Answer, Ending, Event, Input, Spec};
 
 /// The format that [`Recorder`] writes.
 pub const RECORDING_VERSION: u64 = 1;
@@ -101,6 +101,13 @@ impl<W: Write> Recorder<W> {
                     serde_json::json!(Special::from(object))
                 )
             }
+            Input::Answer(_, Answer { call, value }) => {
+                write!(self.writer, r#"{{"$asked":{}"#, serde_json::json!(call))?;
+                value.iter().try_for_each(|value| {
+                    write!(self.writer, r#","answer":"#).and_then(|()| write_value(&mut self.writer, value))
+                })?;
+                writeln!(self.writer, "}}")
+            }
             // The next stamp, or the final time, fires the same clocks.
             Input::Time(_) => Ok(()),
         }
@@ -115,14 +122,7 @@ impl<W: Write> Recorder<W> {
         )?;
         for (parameter, value) in event.parameters.iter().zip(arguments) {
             write!(writer, r#","{}":"#, field_name(&parameter.name))?;
-            match *value {
-                Value::Object(object) => serde_json::to_writer(&mut *writer, &Special::from(object))?,
-                Value::Unreadable(reason) => {
-                    serde_json::to_writer(&mut *writer, &Special::Unreadable(reason))?
-                }
-                Value::Text(ref text) => serde_json::to_writer(&mut *writer, &**text)?,
-                _ => write!(writer, "{}", Json(value))?,
-            }
+            write_value(writer, value)?;
         }
         writer.write_all(b"}\n")
     }
@@ -136,5 +136,15 @@ impl<W: Write> Recorder<W> {
         let how = if ending == Ending::Complete { "complete" } else { "detached" };
         writeln!(self.writer, r#"{{"$end":"{how}","time":{time}}}"#)?;
         self.flush()
+    }
+}
+
+#[inline(always)]
+fn write_value(writer: &mut impl Write, value: &Value) -> io::Result<()> {
+    match *value {
+        Value::Object(object) => Ok(serde_json::to_writer(writer, &Special::from(object))?),
+        Value::Unreadable(reason) => Ok(serde_json::to_writer(writer, &Special::Unreadable(reason))?),
+        Value::Text(ref text) => Ok(serde_json::to_writer(writer, &**text)?),
+        _ => write!(writer, "{}", Json(value)),
     }
 }

@@ -24,7 +24,7 @@ pub fn trials() -> Vec<Trial> {
 fn run(folder: &Path, version: u32) {
     let java = Java::new(version).compile(&[&project("tests/java/Case.java"), &folder.join("Target.java")]);
     let spec = folder.join("spec.plv");
-    verify(&java.scratch, (&spec, &java.arguments("Case")), &Expected::default(), pltrace());
+    verify(&java.scratch, (&spec, &java.arguments("Case")), &Expected::default(), (pltrace(), "auto"));
     for engine in ["--engine=auto", "--engine=inline"] {
         let mut target = java.start("Case wait");
         let mut monitor = Process::attach(target.pid(), &spec, &[engine.as_ref()]);

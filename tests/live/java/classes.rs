@@ -29,7 +29,12 @@ pub fn trials() -> Vec<Trial> {
 }
 
 fn verify_main(java: &Java, spec: &str, words: &str) {
-    verify(&java.scratch, (&java.spec(spec), &java.arguments(words)), &Expected::default(), pltrace());
+    verify(
+        &java.scratch,
+        (&java.spec(spec), &java.arguments(words)),
+        &Expected::default(),
+        (pltrace(), "auto"),
+    );
 }
 
 fn run_main(java: &Java, spec: &str) -> Report {
@@ -64,7 +69,7 @@ fn with_all_hooks(bytes: &[u8]) -> Option<(String, Vec<u8>)> {
             );
             values.extend((moment != Moment::Entry && result != b'V').then_some((Local::Outcome, result)));
             values.sort_by_key(|&(_, letter)| letter == b'L');
-            Hook { moment, site: 1, values }
+            Hook { moment, site: 1, values, may_deny: moment == Moment::Entry && method.name != CONSTRUCTOR }
         };
         let hooks = [Moment::Entry, Moment::Return, Moment::Throw].map(hook);
         _ = rewriter.add(method, &hooks[..if method.name == CONSTRUCTOR { 2 } else { 3 }]);
@@ -172,7 +177,7 @@ fn a_named_module_is_hooked() {
     ]
     .concat();
     let spec = java.spec("events { sell(count) = { shop.Main.sell(count) } } rules { sell -> log(count); }");
-    verify(&java.scratch, (&spec, &arguments), &Expected::default(), pltrace());
+    verify(&java.scratch, (&spec, &arguments), &Expected::default(), (pltrace(), "auto"));
 }
 
 fn a_running_frame_has_no_return_but_its_calls_are_seen() {

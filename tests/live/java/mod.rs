@@ -1,6 +1,7 @@
 //! Events in Java programs, on real JDKs.
 
 mod attaching;
+mod boundary;
 mod cases;
 mod classes;
 mod inspecting;
@@ -17,10 +18,17 @@ const VERSIONS: [u32; 4] = [8, 17, 21, 25];
 const WORK: &str = "events { work(round) = { Calls.work(round, _) } }";
 
 pub fn trials() -> Vec<Trial> {
-    [cases::trials(), attaching::trials(), classes::trials(), inspecting::trials(), programs::trials()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        cases::trials(),
+        boundary::trials(),
+        attaching::trials(),
+        classes::trials(),
+        inspecting::trials(),
+        programs::trials(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 /// `cargo xtask test` installs them, and says where: one folder for each of [`VERSIONS`].

@@ -6,19 +6,31 @@ use alloc::vec::Vec;
 
 use super::bytecode::{INVOKE_STATIC, WIDE};
 use super::constants::Additions;
-use super::{Constants, MethodName, NATIVE, OBJECT, STATIC};
+use super::{Constants, MethodName, NATIVE, OBJECT, STATIC, descriptor};
 use crate::protocol::Moment;
 
 pub const HOOK_METHOD: &str = "hook";
 /// Takes a double and returns its bits. Calling the JDK's would make the program's loader look for a class.
 const BITS_METHOD: (&str, &str) = ("bits", "(D)J");
+/// The first throws any exception that pltrace has ordered. If it returns true, one of the others has the method's result.
+pub const VERDICT_METHODS: [(&str, &str); 4] =
+    [("isDenied", "()Z"), ("integer", "()J"), ("real", "()D"), ("object", "()Ljava/lang/Object;")];
 /// How many values a call can have. Unused ones are nulls.
 pub const HOOK_WIDTHS: [usize; 3] = [3, 6, 16];
 
 /// The names and descriptors of the native methods that hooks call.
 pub fn native_methods() -> Vec<(&'static str, String)> {
     let of_width = |width| (0..=width).map(move |numbers| (HOOK_METHOD, hook_descriptor(numbers, width)));
-    HOOK_WIDTHS.into_iter().flat_map(of_width).chain([(BITS_METHOD.0, BITS_METHOD.1.into())]).collect()
+    HOOK_WIDTHS
+        .into_iter()
+        .flat_map(of_width)
+        .chain(
+            [BITS_METHOD]
+                .into_iter()
+                .chain(VERDICT_METHODS)
+                .map(|(name, descriptor)| (name, descriptor.into())),
+        )
+        .collect()
 }
 
 /// The file of the class that declares them.
@@ -43,6 +55,7 @@ fn hook_descriptor(numbers: usize, width: usize) -> String {
 pub struct Hook {
     pub moment: Moment,
     pub site: u32,
+    pub may_deny: bool,
     /// Each with its type's letter. The numbers come first.
     pub values: Vec<(Local, u8)>,
 }
@@ -130,6 +143,48 @@ impl Assembler<'_> {
             HOOK_METHOD,
             &hook_descriptor(hook.values.iter().filter(|(_, letter)| *letter != b'L').count(), width),
         )
+    }
+
+    /// Returns from the method if its call has been denied. Gives the offset at which it goes on otherwise.
+    pub fn obey(&mut self, result: Option<&str>) -> Option<Option<usize>> {
+        const IF_FALSE: u8 = 153;
+        const POP: u8 = 87;
+        const CHECK_CAST: u8 = 192;
+        const LONG_TO_INT: u8 = 136;
+        const DOUBLE_TO_FLOAT: u8 = 144;
+        const RETURN_INT: u8 = 172;
+        let [is_denied, integer, real, object] = VERDICT_METHODS;
+        self.call(is_denied.0, is_denied.1)?;
+        // A constructor can only throw.
+        let Some(result) = result else {
+            self.code.push(POP);
+            return Some(None);
+        };
+        let (jump, letter) = (self.code.len(), descriptor::letter(result));
+        self.with_index(IF_FALSE, 0);
+        match letter {
+            b'V' => {}
+            b'L' => {
+                let class = self
+                    .call(object.0, object.1)
+                    .and_then(|()| self.constants.class(descriptor::class_name(result)))?;
+                self.with_index(CHECK_CAST, class);
+            }
+            b'F' | b'D' => self
+                .call(real.0, real.1)
+                .map(|()| self.code.extend((letter == b'F').then_some(DOUBLE_TO_FLOAT)))?,
+            _ => self
+                .call(integer.0, integer.1)
+                .map(|()| self.code.extend((letter != b'J').then_some(LONG_TO_INT)))?,
+        }
+        self.code.push(
+            RETURN_INT + b"JFDLV".iter().position(|&known| known == letter).map_or(0, |kind| 1 + kind as u8),
+        );
+        let target = self.code.len();
+        self.code[jump + 2] = (target - jump) as u8;
+        // The method's first instruction may have a frame of its own.
+        self.code.push(0);
+        Some(Some(target))
     }
 
     /// Pads the code with `nop`s, so that a `switch` after it stays aligned.

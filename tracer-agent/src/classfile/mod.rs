@@ -12,7 +12,9 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 pub use self::constants::{Constants, MethodName};
-pub use self::hooks::{HOOK_METHOD, HOOK_WIDTHS, Hook, Local, hook_class_file, native_methods};
+pub use self::hooks::{
+    HOOK_METHOD, HOOK_WIDTHS, Hook, Local, VERDICT_METHODS, hook_class_file, native_methods,
+};
 pub use self::rewrite::Rewriter;
 
 pub const OBJECT: &str = "java/lang/Object";

@@ -35,6 +35,8 @@ struct Body<'a> {
 /// What goes into one method.
 struct Insertions {
     at_start: Vec<u8>,
+    /// Where in that a call goes on that has not been denied.
+    if_allowed: Option<usize>,
     before_returns: Vec<u8>,
     /// Empty if there is none.
     handler: Vec<u8>,
@@ -131,6 +133,8 @@ impl<'a> Rewriter<'a> {
         let mut assembler =
             Assembler { code: Vec::new(), constants: &mut self.constants, hook_class: self.hook_class };
         at(Moment::Entry).try_for_each(|hook| assembler.hook(hook, original))?;
+        let result = (method.name != CONSTRUCTOR).then(|| descriptor::result(method.descriptor));
+        let if_allowed = if hooks.iter().any(|hook| hook.may_deny) { assembler.obey(result)? } else { None };
         for &(local, letter) in &copies {
             let (from, to) = (original(local, letter)?, kept(local, letter)?);
             assembler.load_word(from.0, from.1)?;
@@ -155,7 +159,7 @@ impl<'a> Rewriter<'a> {
         let returns = returns.map(|&(at, _)| at).collect();
         let max_locals =
             if before_returns.is_empty() && handler.is_empty() { body.max_locals } else { outcome + 2 };
-        Some(Insertions { at_start, before_returns, handler, copies, max_locals, returns })
+        Some(Insertions { at_start, if_allowed, before_returns, handler, copies, max_locals, returns })
     }
 
     fn rewrite(&mut self, method: &Member, body: &Body, insertions: &Insertions) -> Option<Vec<u8>> {
@@ -222,7 +226,7 @@ impl<'a> Rewriter<'a> {
             });
         }
         let table = body.attributes.iter().find(|(name, _)| self.class.constants.text(*name) == Some(FRAMES));
-        let mut frames = table.map_or(Some(Vec::new()), |(_, table)| frames::read(table, initial))?;
+        let mut frames = table.map_or(Some(Vec::new()), |(_, table)| frames::read(table, initial.clone()))?;
         frames.iter_mut().for_each(|frame| frame.move_to(|offset| insertions.moved(offset)));
         if !insertions.handler.is_empty() {
             let stack = Vec::from([Type::object(self.constants.class("java/lang/Throwable")?)]);
@@ -242,6 +246,10 @@ impl<'a> Rewriter<'a> {
                 }
             }
         }
+        frames.splice(
+            ..0,
+            insertions.if_allowed.map(|offset| Frame { offset, locals: initial, stack: Vec::new() }),
+        );
         Some(frames)
     }
 }

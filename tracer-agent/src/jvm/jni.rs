@@ -35,6 +35,9 @@ pub struct Id(pub usize);
 
 pub struct Weak(Object);
 
+/// It keeps its object alive.
+pub struct Strong(Object);
+
 /// What a field or an element holds. A number is extended to a word, and a float is a double's bits.
 #[derive(Clone, Copy)]
 pub enum Slot {
@@ -280,8 +283,139 @@ impl Env {
         length as usize <= limit
     }
 
+    pub fn strong(self, object: Object) -> Option<Strong> {
+        self.global(object).map(Strong)
+    }
+
+    pub fn local(self, strong: &Strong) -> Option<Object> {
+        Object::new(call!(self, v1_2.NewLocalRef(strong.0.raw())))
+    }
+
+    pub fn new_string(self, text: &str) -> Option<Object> {
+        let units = Vec::from_iter(text.encode_utf16());
+        self.checked(call!(self, v1_1.NewString(units.as_ptr(), units.len() as i32)))
+    }
+
+    /// Clears the exception that is pending, and fails with it.
+    fn caught<T>(self, result: T) -> Result<T, Object> {
+        Object::new(call!(self, v1_1.ExceptionOccurred()))
+            .map_or(Ok(result), |thrown| Err((self.has_failed(), thrown).1))
+    }
+
+    pub fn throw(self, exception: Object) {
+        call!(self, v1_1.Throw(exception.raw()));
+    }
+
+    pub fn define_in(self, loader: Option<Object>, bytes: &[u8]) -> Result<Option<Object>, Object> {
+        let loader = loader.map_or(null_mut(), Object::raw);
+        self.caught(Object::new(call!(
+            self,
+            v1_1.DefineClass(core::ptr::null(), loader, bytes.as_ptr().cast(), bytes.len() as i32)
+        )))
+    }
+
+    /// The arguments must have the constructor's types.
+    pub fn construct(
+        self,
+        class: Object,
+        constructor: Id,
+        arguments: &[Slot],
+    ) -> Result<Option<Object>, Object> {
+        let arguments = Vec::from_iter(arguments.iter().map(Slot::raw));
+        self.caught(Object::new(call!(
+            self,
+            v1_1.NewObjectA(class.raw(), constructor.0 as jmethodID, arguments.as_ptr())
+        )))
+    }
+
+    /// The arguments must have the method's types, and `letter` be that of its result. A static one's holder is its class.
+    pub fn invoke(
+        self,
+        holder: Object,
+        (method, is_static): (Id, bool),
+        letter: u8,
+        arguments: &[Slot],
+    ) -> Result<Slot, Object> {
+        let (holder, method, arguments) =
+            (holder.raw(), method.0 as jmethodID, Vec::from_iter(arguments.iter().map(Slot::raw)));
+        macro_rules! get {
+            ($own:ident, $shared:ident) => {
+                if is_static {
+                    call!(self, v1_1.$shared(holder, method, arguments.as_ptr()))
+                } else {
+                    call!(self, v1_1.$own(holder, method, arguments.as_ptr()))
+                }
+            };
+        }
+        let word = match letter {
+            b'Z' => get!(CallBooleanMethodA, CallStaticBooleanMethodA) as u64,
+            b'B' => get!(CallByteMethodA, CallStaticByteMethodA) as u64,
+            b'C' => get!(CallCharMethodA, CallStaticCharMethodA) as u64,
+            b'S' => get!(CallShortMethodA, CallStaticShortMethodA) as u64,
+            b'I' => get!(CallIntMethodA, CallStaticIntMethodA) as u64,
+            b'J' => get!(CallLongMethodA, CallStaticLongMethodA) as u64,
+            b'F' => f64::from(get!(CallFloatMethodA, CallStaticFloatMethodA)).to_bits(),
+            b'D' => get!(CallDoubleMethodA, CallStaticDoubleMethodA).to_bits(),
+            b'V' => {
+                return self.caught((get!(CallVoidMethodA, CallStaticVoidMethodA), Slot::Reference(None)).1);
+            }
+            _ => {
+                return self
+                    .caught(Slot::Reference(Object::new(get!(CallObjectMethodA, CallStaticObjectMethodA))));
+            }
+        };
+        self.caught(Slot::Number(letter, word))
+    }
+
+    /// The value must have the field's type.
+    pub fn set_field(self, holder: Object, (field, is_static): (Id, bool), value: Slot) {
+        let (holder, field) = (holder.raw(), field.0 as jfieldID);
+        macro_rules! set {
+            ($own:ident, $shared:ident, $value:expr) => {{
+                let value = $value;
+                if is_static {
+                    call!(self, v1_1.$shared(holder, field, value))
+                } else {
+                    call!(self, v1_1.$own(holder, field, value))
+                }
+            }};
+        }
+        match value {
+            Slot::Number(b'Z', word) => set!(SetBooleanField, SetStaticBooleanField, word != 0),
+            Slot::Number(b'B', word) => set!(SetByteField, SetStaticByteField, word as i8),
+            Slot::Number(b'C', word) => set!(SetCharField, SetStaticCharField, word as u16),
+            Slot::Number(b'S', word) => set!(SetShortField, SetStaticShortField, word as i16),
+            Slot::Number(b'I', word) => set!(SetIntField, SetStaticIntField, word as i32),
+            Slot::Number(b'F', word) => set!(SetFloatField, SetStaticFloatField, f64::from_bits(word) as f32),
+            Slot::Number(b'D', word) => set!(SetDoubleField, SetStaticDoubleField, f64::from_bits(word)),
+            Slot::Number(_, word) => set!(SetLongField, SetStaticLongField, word as i64),
+            Slot::Reference(object) => {
+                set!(SetObjectField, SetStaticObjectField, object.map_or(null_mut(), Object::raw))
+            }
+        }
+    }
+
     pub fn is_virtual_thread(self, thread: Object) -> bool {
         call!(self, v1_1.GetVersion()) >= JNI_VERSION_21 && call!(self, v24.IsVirtualThread(thread.raw()))
+    }
+}
+
+impl Slot {
+    /// A narrower integer is the low bytes of a long.
+    fn raw(&self) -> jvalue {
+        match *self {
+            Self::Number(b'F', word) => jvalue { f: f64::from_bits(word) as f32 },
+            Self::Number(_, word) => jvalue { j: word as i64 },
+            Self::Reference(object) => jvalue { l: object.map_or(null_mut(), Object::raw) },
+        }
+    }
+}
+
+impl Drop for Strong {
+    fn drop(&mut self) {
+        if let Some(env) = interface(JNI_VERSION_1_8).map(|env| Env(env.cast())) {
+            call!(env, v1_1.DeleteGlobalRef(self.0.raw()));
+        }
     }
 }
 

@@ -14,11 +14,13 @@ const VERSION_1_2: i32 = 0x3001_0200;
 pub const VM_INIT: usize = 50;
 pub const CLASS_FILE_LOAD: usize = 54;
 pub const CLASS_PREPARE: usize = 56;
+pub const GARBAGE_COLLECTION_FINISH: usize = 82;
 pub const OBJECT_FREE: usize = 83;
 
-/// `can_tag_objects`, `can_get_bytecodes`, `can_generate_object_free_events`, `can_get_constant_pool` and
-/// `can_retransform_classes`. None slows a running JVM.
-const CAPABILITIES: u128 = 1 | 1 << 3 | 1 << 32 | 1 << 35 | 1 << 37;
+/// `can_tag_objects`, `can_get_bytecodes`, `can_generate_garbage_collection_events`,
+/// `can_generate_object_free_events`, `can_get_constant_pool` and `can_retransform_classes`.
+/// None slows a running JVM.
+const CAPABILITIES: u128 = 1 | 1 << 3 | 1 << 31 | 1 << 32 | 1 << 35 | 1 << 37;
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -83,16 +85,18 @@ impl Tool {
         if !callbacks.is_empty() {
             call!(self, 122 SetEventCallbacks(table.as_ptr() => *const *const (), size_of_val(&table) as i32 => i32))?;
         }
-        [VM_INIT, CLASS_FILE_LOAD, CLASS_PREPARE, OBJECT_FREE].into_iter().try_for_each(|event| {
-            let is_on = !table[event - VM_INIT].is_null();
-            // SAFETY: this is `SetEventNotificationMode`, which takes further arguments that are reserved.
-            let error = unsafe {
-                let function: unsafe extern "C" fn(Self, i32, i32, Option<Object>, ...) -> i32 =
-                    core::mem::transmute(*(*self.0).add(1));
-                function(self, is_on.into(), event as i32, None)
-            };
-            if error != 0 && is_on { Err(error) } else { Ok(()) }
-        })
+        [VM_INIT, CLASS_FILE_LOAD, CLASS_PREPARE, GARBAGE_COLLECTION_FINISH, OBJECT_FREE]
+            .into_iter()
+            .try_for_each(|event| {
+                let is_on = !table[event - VM_INIT].is_null();
+                // SAFETY: this is `SetEventNotificationMode`, which takes further arguments that are reserved.
+                let error = unsafe {
+                    let function: unsafe extern "C" fn(Self, i32, i32, Option<Object>, ...) -> i32 =
+                        core::mem::transmute(*(*self.0).add(1));
+                    function(self, is_on.into(), event as i32, None)
+                };
+                if error != 0 && is_on { Err(error) } else { Ok(()) }
+            })
     }
 
     /// Copies what the JVM has allocated, and frees that.
@@ -203,6 +207,12 @@ impl Tool {
         let (mut count, mut length, mut bytes) = (0, 0, null_mut());
         call!(self, 146 GetConstantPool(class => Object, &raw mut count => *mut i32, &raw mut length => *mut i32, &raw mut bytes => *mut *mut u8)).ok()?;
         Some((count as u16, self.take(bytes, length as usize)))
+    }
+
+    pub fn property(self, name: &CStr) -> String {
+        ask!(self, 131 GetSystemProperty(name.as_ptr() => *const c_char) -> *mut c_char)
+            .map(|text| self.take_text(text))
+            .unwrap_or_default()
     }
 
     pub fn current_thread(self) -> Option<Object> {

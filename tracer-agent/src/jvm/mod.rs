@@ -3,6 +3,7 @@
 mod aims;
 mod alarm;
 mod callers;
+mod calls;
 mod classes;
 mod jni;
 mod jvmti;
@@ -16,6 +17,7 @@ mod survey;
 mod threads;
 mod transform;
 mod values;
+mod waiting;
 
 use alloc::boxed::Box;
 use alloc::string::String;
@@ -39,7 +41,7 @@ use self::session::Session;
 use self::survey::Survey;
 use self::threads::Thread;
 use crate::channel::{self, Channel};
-use crate::pool::Pool;
+use crate::pool::Mapping;
 use crate::protocol::{Command, Report};
 use crate::runtime::{sleep, spawn};
 
@@ -191,13 +193,25 @@ impl Server {
                 let findings = Survey::new(patterns).scan_for_all(vm);
                 findings.matches.into_iter().try_for_each(|found| self.report(&Report::Found(found)))?;
             }
-            Command::Start { patterns, first_object } if !self.has_session => {
+            Command::Setting => self.report(&Report::Setting {
+                class_path: vm.tool.property(c"java.class.path"),
+                version: vm.tool.property(c"java.vm.specification.version"),
+            })?,
+            Command::Keep(stored) => {
+                return Thread::in_session(|_, session| {
+                    stored.iter().for_each(|&number| _ = session.objects.touch(number))
+                });
+            }
+            Command::Release(before) => {
+                return Thread::in_session(|_, session| session.objects.release(before));
+            }
+            Command::Start { patterns, first_object, calls } if !self.has_session => {
                 self.has_session = true;
                 let pool =
-                    file.map(Pool::map).transpose().map_err(|_| "it cannot map the shared memory".into());
-                if let Err(reason) = pool
-                    .and_then(|pool| Session::start(vm, self.channel.clone(), patterns, first_object, pool))
-                {
+                    file.map(Mapping::of).transpose().map_err(|_| "it cannot map the shared memory".into());
+                if let Err(reason) = pool.and_then(|pool| {
+                    Session::start(vm, self.channel.clone(), (patterns, calls), first_object, pool)
+                }) {
                     return self.report(&Report::Failed(reason)).and(None);
                 }
             }

@@ -9,13 +9,15 @@ use core::ffi::c_char;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
-use rustix::net::{SendFlags, Shutdown, shutdown};
+use pltrace_common::record::{FEW_VALUES, Header};
+use rustix::net::{Shutdown, shutdown};
 use rustix_futex_sync::Mutex;
 
 use super::alarm::Alarm;
+use super::calls::Terms;
 use super::classes::{Known, Vm};
 use super::jni::{Env, Object};
-use super::jvmti::{CLASS_FILE_LOAD, CLASS_PREPARE, OBJECT_FREE, Tool};
+use super::jvmti::{CLASS_FILE_LOAD, CLASS_PREPARE, GARBAGE_COLLECTION_FINISH, OBJECT_FREE, Tool};
 use super::objects::Objects;
 use super::probes;
 use super::rewriting::{Job, retransform};
@@ -23,10 +25,12 @@ use super::site::{self, Site};
 use super::survey::{Findings, Survey};
 use super::threads::{self, Scratch, Thread};
 use super::transform::Loading;
+use super::waiting::Servants;
+use super::waiting::count_collection;
 use crate::channel::Channel;
 use crate::classfile::ClassFile;
-use crate::pool::Pool;
-use crate::protocol::{Match, Member, Moment, Pattern, Report, is_called};
+use crate::pool::{Envelope, Mapping, Writer};
+use crate::protocol::{Calls, Match, Member, Moment, Pattern, Report, is_called};
 
 /// No number is used twice, since a method that was running at the end of a session keeps its hooks until it returns.
 static NEXT_SITE: AtomicU32 = AtomicU32::new(1);
@@ -43,7 +47,9 @@ pub struct Session {
     tool: Tool,
     known: &'static Known,
     channel: Arc<Channel>,
-    pool: Option<Pool>,
+    pub pool: Option<Mapping>,
+    pub terms: Terms,
+    pub servants: Servants,
     /// This also tells it from other sessions.
     first_site: u32,
     sites: boxcar::Vec<Site>,
@@ -64,14 +70,20 @@ impl Session {
     pub fn start(
         vm: Vm,
         channel: Arc<Channel>,
-        patterns: Vec<Pattern>,
+        (patterns, calls): (Vec<Pattern>, Calls),
         first_object: u64,
-        pool: Option<Pool>,
+        pool: Option<Mapping>,
     ) -> Result<(), String> {
+        let (objects, serves) = (
+            Objects::new(first_object, &calls, patterns.iter().any(|pattern| pattern.may_be_denied)),
+            calls.serves,
+        );
         let session = Self {
             has_matched: patterns.iter().map(|_| false.into()).collect(),
             survey: Survey::new(patterns),
-            objects: Objects::new(first_object),
+            objects,
+            terms: Terms::new(calls),
+            servants: Servants::default(),
             jobs: Mutex::default(),
             alarm: Alarm::new().ok_or("it has no file descriptor to spare")?,
             hook_class: site::hook_class(vm.env).ok_or("it refused the agent's class")?,
@@ -86,6 +98,7 @@ impl Session {
         };
         let session = threads::publish(session);
         let callbacks = [
+            (GARBAGE_COLLECTION_FINISH, count_collection as *const ()),
             (CLASS_FILE_LOAD, on_class_file as *const ()),
             (CLASS_PREPARE, on_linked as *const ()),
             (OBJECT_FREE, on_collected as *const ()),
@@ -96,6 +109,7 @@ impl Session {
         vm.env.frame(|| vm.loaded().iter().for_each(|named| session.note_loaded(&named.name)));
         Thread::in_session(|thread, _| session.order_rewrite(thread, session.survey.scan_for_all(vm)));
         session.do_jobs(vm);
+        serves.then(|| session.summon());
         Ok(())
     }
 
@@ -124,7 +138,11 @@ impl Session {
     pub fn tell(&self, found: Match) {
         let position = self.survey.patterns.iter().position(|pattern| pattern.number == found.pattern);
         let is_first = position.is_some_and(|position| !self.has_matched[position].swap(true, Relaxed));
-        if (is_first || found.obstacle.is_some()) && self.channel.send(&Report::Found(found)).is_err() {
+        (is_first || found.obstacle.is_some()).then(|| self.complain(&Report::Found(found)));
+    }
+
+    pub fn complain(&self, report: &Report) {
+        if self.channel.send(report).is_err() {
             _ = shutdown(&*self.channel, Shutdown::Both);
         }
     }
@@ -170,19 +188,50 @@ impl Session {
     }
 
     #[inline(always)]
-    pub fn is_enabled(&self) -> bool {
-        self.pool.as_ref().is_none_or(|pool| pool.control().is_enabled.load(Relaxed) != 0)
+    pub fn is_enabled(&self, pattern: &Pattern) -> bool {
+        self.pool.as_ref().filter(|_| pattern.is_pooled).is_none_or(|pool| pool.control().takes_events())
     }
 
     #[inline(always)]
-    pub fn send(&self, thread: &Thread, Scratch { message, writer, .. }: &mut Scratch) {
-        let Some(pool) = &self.pool else { return probes::fire(message) };
+    pub fn send(
+        &self,
+        (vm, thread): (Vm, &Thread),
+        blocks: bool,
+        pattern: &Pattern,
+        result: &str,
+        Scratch { message, writer, .. }: &mut Scratch,
+    ) {
+        let Some(pool) = self.pool.as_ref().filter(|_| pattern.is_pooled) else {
+            return probes::fire(message);
+        };
         if writer.0 != self.first_site {
             *writer = (self.first_site, Default::default());
         }
-        writer.1.write(pool, thread.tid.get(), message, || {
-            _ = self.channel.send_with(&Report::Wake, None, SendFlags::DONTWAIT)
-        });
+        let (writer, words) = (&mut writer.1, FEW_VALUES + message.bytes.len().div_ceil(8));
+        let Some((first, rest)) =
+            writer.reserve(pool, words).and_then(|body| body.split_at_checked(FEW_VALUES))
+        else {
+            return;
+        };
+        first.iter().zip(message.words).for_each(|(place, word)| place.store(word, Relaxed));
+        Writer::fill(rest, &message.bytes);
+        let header = Header {
+            nanos: pool.nanos(),
+            tid: thread.tid.get(),
+            detail: message.bytes.len() as u32,
+            ..Header::default()
+        };
+        let envelope = Envelope { words: words as u16, ..Envelope::default() };
+        let order = match blocks {
+            true => writer
+                .commit_and_wait(pool, header, envelope, &mut |parcel| self.serve(vm, thread, parcel, true)),
+            false => (writer.commit(pool, header, envelope), None).1,
+        };
+        writer.pause(pool);
+        order
+            .into_iter()
+            .filter(|order| order.verbs != 0)
+            .for_each(|order| self.obey(vm, thread, order, result));
     }
 
     /// Follows the end of a thread.

@@ -17,8 +17,9 @@ use super::jni::{Env, Id, Object, Slot, Weak};
 use super::session::Session;
 use super::threads::{Scratch, Thread};
 use super::values::{Path, Start};
+use super::waiting::verdict_natives;
 use crate::classfile::{
-    HOOK_METHOD, HOOK_WIDTHS, Local, STATIC, descriptor, hook_class_file, native_methods,
+    HOOK_METHOD, HOOK_WIDTHS, Local, STATIC, VERDICT_METHODS, descriptor, hook_class_file, native_methods,
 };
 use crate::message;
 use crate::protocol::{CONSTRUCTOR, Member, Moment, Pattern, Root};
@@ -27,6 +28,8 @@ pub struct Site {
     pub aim: usize,
     pub pattern: usize,
     pub class: String,
+    /// The type that the method returns.
+    result: String,
     paths: Vec<Path>,
     /// The word with the receiver, which must be an instance of one of these.
     heirs: Option<(usize, Vec<Weak>)>,
@@ -98,6 +101,7 @@ impl Site {
             aim: number,
             pattern: aim.pattern,
             class: class.into(),
+            result: descriptor::result(&method.descriptor).into(),
             paths: pattern.reads.iter().map(|read| Path::new(start(&read.root), read)).collect(),
             heirs: guarded.map(|(this, _)| (word(this), heirs)),
             exception: thrown.map(|(thrown, _)| word(thrown)),
@@ -109,7 +113,8 @@ impl Site {
 
     #[inline(always)]
     fn fire(&self, vm: Vm, thread: &Thread, session: &Session, words: &[u64]) -> Option<()> {
-        let pattern = session.survey.patterns.get(self.pattern)?;
+        let pattern =
+            session.survey.patterns.get(self.pattern).filter(|pattern| session.is_enabled(pattern))?;
         let is_plain =
             self.heirs.is_none() && self.exception.is_none() && !self.checks_caller.load(Ordering::Relaxed);
         (is_plain || self.counts(vm, session, pattern, words)).then_some(())?;
@@ -128,7 +133,7 @@ impl Site {
         if thread.is_carrier.get() != Some(false) {
             virtual_thread(vm, thread).inspect(|&number| scratch.message.set_virtual_thread(number));
         }
-        session.send(thread, scratch);
+        session.send((vm, thread), pattern.blocks, pattern, &self.result, scratch);
         Some(())
     }
 
@@ -172,7 +177,7 @@ fn virtual_thread(vm: Vm, thread: &Thread) -> Option<u32> {
 #[inline(always)]
 fn hook(env: Env, site: u32, words: &[u64]) {
     Thread::in_session(|thread, session| {
-        let site = session.site(site).filter(|_| session.is_enabled() && !thread.is_muted())?;
+        let site = session.site(site).filter(|_| !thread.is_muted())?;
         site.fire(session.vm(env), thread, session, words)
     });
 }
@@ -216,7 +221,10 @@ pub fn hook_class(env: Env) -> Option<&'static str> {
         let name = format!("java/pltrace/Hooks{:x}", (&raw const NAME).addr());
         let (bytes, methods) = (hook_class_file(&name)?, native_methods());
         let native = |(method, descriptor): (&str, String)| {
-            let code = match descriptor::parameters(&descriptor).count() - 1 {
+            let verdict =
+                VERDICT_METHODS.iter().zip(verdict_natives()).find(|((name, _), _)| *name == method);
+            let code = match descriptor::parameters(&descriptor).count().saturating_sub(1) {
+                _ if let Some((_, code)) = verdict => code,
                 _ if method != HOOK_METHOD => bits as *const (),
                 width if width == HOOK_WIDTHS[0] => narrow_hook as *const (),
                 width if width == HOOK_WIDTHS[1] => wide_hook::<{ HOOK_WIDTHS[1] - 3 }> as *const (),

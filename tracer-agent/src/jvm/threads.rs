@@ -13,6 +13,7 @@ use pltrace_evaluator::{Evaluator, Value};
 use rustix_futex_sync::OnceLock;
 
 use super::session::Session;
+use super::waiting::Verdict;
 use crate::message::Message;
 use crate::pool::Writer;
 use crate::runtime::{pthread_getspecific, pthread_key_create, pthread_setspecific, sleep};
@@ -37,6 +38,9 @@ pub struct Thread {
     is_muted: Cell<bool>,
     loading: RefCell<Vec<String>>,
     pub scratch: RefCell<Scratch>,
+    /// Until the hooked method has asked whether it is denied, and from then on.
+    pub verdict: RefCell<Option<Verdict>>,
+    pub result: RefCell<Option<Verdict>>,
 }
 
 // SAFETY: other threads touch only its atomics.
@@ -54,7 +58,7 @@ pub struct Scratch {
 
 impl Thread {
     #[inline(always)]
-    fn current() -> &'static Self {
+    pub fn current() -> &'static Self {
         // SAFETY: the key holds nothing but what `adopt` has put there.
         unsafe { pthread_getspecific(KEY.load(Relaxed)).cast::<Self>().as_ref() }.unwrap_or_else(Self::adopt)
     }

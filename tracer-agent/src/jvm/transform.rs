@@ -111,7 +111,12 @@ impl Session {
                 let (site, values) = Site::new((number, aim), pattern, (loading.file.name, method), heirs);
                 hooks.push((
                     (number, aim),
-                    Hook { moment: pattern.moment, site: self.add_site(site), values },
+                    Hook {
+                        moment: pattern.moment,
+                        site: self.add_site(site),
+                        may_deny: pattern.may_be_denied,
+                        values,
+                    },
                 ));
             }
         }

@@ -31,15 +31,15 @@ pub struct Path {
     wants_identity: bool,
 }
 
-struct Field {
-    class: Weak,
-    id: Id,
-    descriptor: String,
-    is_static: bool,
+pub struct Field {
+    pub class: Weak,
+    pub id: Id,
+    pub descriptor: String,
+    pub is_static: bool,
 }
 
 /// What a reference is to the spec.
-enum Meaning {
+pub enum Meaning {
     Text(Option<Object>),
     Number(Slot),
     Object,
@@ -94,10 +94,11 @@ impl Path {
             Slot::Number(letter, word) => push_number(scratch, letter, word),
             Slot::Reference(None) => scratch.message.push(Kind::Null, 0),
             Slot::Reference(Some(object)) => {
-                self.push_reference(
+                push_reference(
                     vm,
                     &session.objects,
                     (object, descriptor::class_name(declared)),
+                    self.wants_identity,
                     scratch,
                 );
                 is_own.then(|| vm.env.delete(object));
@@ -105,46 +106,50 @@ impl Path {
         }
         Ok(())
     }
+}
 
-    /// `class` is the declared one.
-    fn push_reference(
-        &self,
-        vm: Vm,
-        objects: &Objects,
-        (object, class): (Object, &str),
-        scratch: &mut Scratch,
-    ) {
-        let boxed = || descriptor::BOXES.iter().zip(&vm.known.boxes).find(|((name, _), _)| *name == class);
-        let meaning = if class == "java/lang/String" {
-            Meaning::Text(None)
-        } else if let Some((_, &(_, field, letter))) = class.starts_with("java/lang/").then(boxed).flatten() {
-            Meaning::Number(vm.env.field(object, field, letter, false))
-        } else if let Some(number) = Objects::known(vm.tool, object) {
-            return scratch.message.push(Kind::Object, number);
-        } else {
-            meaning_of(vm, object)
-        };
-        match (&meaning, self.wants_identity) {
-            (&Meaning::Number(Slot::Number(letter, word)), false) => push_number(scratch, letter, word),
-            (Meaning::Text(name), false) => {
-                match vm.env.text(name.unwrap_or(object), &mut scratch.units, MAX_TEXT_BYTES) {
-                    true => scratch.message.push_text(&scratch.units),
-                    false => scratch.message.push_unreadable(Unreadable::TooLong),
-                }
+/// `class` is the declared one.
+pub fn push_reference(
+    vm: Vm,
+    objects: &Objects,
+    (object, class): (Object, &str),
+    wants_identity: bool,
+    scratch: &mut Scratch,
+) {
+    let boxed = || descriptor::BOXES.iter().zip(&vm.known.boxes).find(|((name, _), _)| *name == class);
+    let meaning = if class == "java/lang/String" {
+        Meaning::Text(None)
+    } else if let Some((_, &(_, field, letter))) = class.starts_with("java/lang/").then(boxed).flatten() {
+        Meaning::Number(vm.env.field(object, field, letter, false))
+    } else if let Some(number) = Objects::known(vm.tool, object) {
+        objects.note_sent(vm.env, number, object);
+        return scratch.message.push(Kind::Object, number);
+    } else {
+        meaning_of(vm, object)
+    };
+    match (&meaning, wants_identity) {
+        (&Meaning::Number(Slot::Number(letter, word)), false) => push_number(scratch, letter, word),
+        (Meaning::Text(name), false) => {
+            match vm.env.text(name.unwrap_or(object), &mut scratch.units, MAX_TEXT_BYTES) {
+                true => scratch.message.push_text(&scratch.units),
+                false => scratch.message.push_unreadable(Unreadable::TooLong),
             }
-            _ => match objects.number(vm.tool, object, !matches!(meaning, Meaning::Object)) {
-                Some(number) => scratch.message.push(Kind::Object, number),
-                None => scratch.message.push_unreadable(Unreadable::Memory),
-            },
         }
-        if let Meaning::Text(Some(name)) = meaning {
-            vm.env.delete(name);
-        }
+        _ => match objects.number(vm.tool, object, !matches!(meaning, Meaning::Object)) {
+            Some(number) => {
+                objects.note_sent(vm.env, number, object);
+                scratch.message.push(Kind::Object, number);
+            }
+            None => scratch.message.push_unreadable(Unreadable::Memory),
+        },
+    }
+    if let Meaning::Text(Some(name)) = meaning {
+        vm.env.delete(name);
     }
 }
 
 #[inline(always)]
-fn push_number(scratch: &mut Scratch, letter: u8, word: u64) {
+pub fn push_number(scratch: &mut Scratch, letter: u8, word: u64) {
     let kind = match letter {
         b'Z' => Kind::Boolean,
         b'F' | b'D' => Kind::Float,
@@ -153,7 +158,7 @@ fn push_number(scratch: &mut Scratch, letter: u8, word: u64) {
     scratch.message.push(kind, word);
 }
 
-fn meaning_of(Vm { env, known, .. }: Vm, object: Object) -> Meaning {
+pub fn meaning_of(Vm { env, known, .. }: Vm, object: Object) -> Meaning {
     if env.is_instance(object, known.string) {
         return Meaning::Text(None);
     }
@@ -171,7 +176,7 @@ fn meaning_of(Vm { env, known, .. }: Vm, object: Object) -> Meaning {
 }
 
 /// Takes one step from `holder`, which has its declared type with it, and may be a class for the sake of its statics.
-fn follow<'f>(
+pub fn follow<'f>(
     vm: Vm,
     (holder, declared, is_class): (Object, &str, bool),
     step: &Step,
@@ -212,7 +217,7 @@ fn follow<'f>(
 }
 
 /// As in Java, the declared type's field comes before one that a subclass has given the same name.
-fn find_field(vm: Vm, class: Object, declared: &str, name: &str) -> Option<Field> {
+pub fn find_field(vm: Vm, class: Object, declared: &str, name: &str) -> Option<Field> {
     let ancestry = vm.ancestry(class);
     let (below, from_declared) = ancestry
         .split_at(ancestry.iter().position(|named| is_called(&named.name, declared)).unwrap_or_default());

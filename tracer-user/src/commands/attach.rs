@@ -5,6 +5,7 @@ use pltrace_monitor::Verdict;
 
 use super::live::LiveRun;
 use crate::cli::Attach;
+use crate::privileges::Identity;
 use crate::target::{Process, Target};
 use crate::{privileges, technology};
 
@@ -20,7 +21,7 @@ pub fn attach(arguments: &Attach) -> Result<Verdict> {
     };
     let joined_late = || !arguments.assume_fresh && targets.iter().any(is_running);
     let mut run = LiveRun::start(
-        technology::all(arguments.live.engine),
+        technology::all(arguments.live.engine, Identity::to_run_as(&arguments.live)?),
         &spec,
         &targets,
         &arguments.shared,

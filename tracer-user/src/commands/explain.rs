@@ -7,6 +7,7 @@ use pltrace_monitor::{EventType, Spec, quoted_list};
 use serde_json::json;
 
 use crate::cli::{Explain, OutputFormat};
+use crate::privileges::Identity;
 use crate::report::console;
 use crate::target::Target;
 use crate::technology::{self, Explanation};
@@ -18,7 +19,7 @@ pub fn explain(arguments: &Explain, out: &mut impl Write) -> Result<()> {
     let resolved = if targets.is_empty() {
         Vec::new()
     } else {
-        technology::resolve(technology::all(arguments.engine), &spec, &targets)?
+        technology::resolve(technology::all(arguments.engine, Identity::invoking()?), &spec, &targets)?
     };
     let explanations: Vec<_> = resolved.iter().flat_map(|resolved| resolved.explain()).collect();
     for event in spec.events() {

@@ -21,7 +21,7 @@ pub fn list(arguments: &List, out: &mut impl Write) -> Result<()> {
     };
     let filters = filters.iter().map(|filter| filter.to_string_lossy().to_lowercase()).collect();
     let query = Query { filters, kinds: arguments.only.clone(), library: arguments.library.clone() };
-    let offers = technology::all(Engine::Auto)
+    let offers = technology::all(Engine::Auto, None)
         .iter()
         .find_map(|technology| technology.list(&target, &query).transpose());
     let offers = offers.transpose()?.unwrap_or_default();

@@ -8,6 +8,7 @@ mod list;
 mod live;
 mod reference;
 mod run;
+mod sink;
 
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;

@@ -15,11 +15,8 @@ use crate::technology;
 pub fn run(arguments: &Run) -> Result<Verdict> {
     let spec = super::load_spec(&arguments.shared, &[])?;
     privileges::require_for(arguments.live.engine)?;
-    let identity = arguments
-        .run_as
-        .as_deref()
-        .map_or_else(Identity::invoking, |name| Identity::named(name).map(Some))?;
-    let mut technologies = technology::all(arguments.live.engine);
+    let identity = Identity::to_run_as(&arguments.live)?;
+    let mut technologies = technology::all(arguments.live.engine, identity.clone());
     let environment = technologies
         .iter_mut()
         .map(|technology| technology.environment(&spec))

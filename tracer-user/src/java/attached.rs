@@ -1,35 +1,44 @@
 //! The JVMs of a run, from when each is hooked until it exits or is restored.
 
 use std::collections::{HashSet, VecDeque};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use pltrace_agent::channel::Channel;
-use pltrace_agent::protocol::{Command, Report};
-use pltrace_monitor::{Diagnostic, Printable, Spec, Time};
+use pltrace_agent::pool::SERVING;
+use pltrace_agent::protocol::{Calls, Command, Report, Term};
+use pltrace_monitor::{Diagnostic, Object, Printable, Spec, Time};
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 use rustix::io::Errno;
-use rustix::net::RecvFlags;
+use rustix::net::{RecvFlags, SendFlags};
 
 use super::Java;
 use super::agent::{Agent, Greeting};
+use super::blocks;
+use super::calls::Repertoire;
 use super::diagnosis::obstacle;
 use super::newcomers::{Newcomers, has_token};
 use super::patterns::Wanted;
-use super::pool_reader::PoolReader;
 use super::records::{Decoder, home};
 use super::stage::Stage;
+use super::waiting::{Abilities, WaitingThread};
 use crate::clock;
 use crate::order::{Content, Item, Lane};
+use crate::pool::{PoolReader, Record};
+use crate::relay::SharedRelay;
 use crate::target::{Process, Roles, Target};
-use crate::technology::{Condition, Source, Unresolved, describe};
+use crate::technology::{Buffers, Condition, Source, Unresolved, describe};
 
 /// Each JVM numbers its objects from a multiple of this.
 const OBJECTS_IN_A_MACHINE: u64 = 1 << 44;
 const MAX_SILENT_CALLERS: usize = 256;
 const UNSEEN_MACHINE: &str = "a JVM ran unseen, since pltrace did not answer it in time";
+const OBJECTS_IN_A_COMMAND: usize = 4096;
+const SENDING_NANOS: u64 = 500_000_000;
 const REPORTS_IN_A_DRAIN: usize = 4;
 /// A process closes its files a moment before it counts as having exited.
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
@@ -38,8 +47,9 @@ pub struct Attached {
     java: Java,
     spec: Spec,
     wanted: Vec<Wanted>,
+    repertoire: Rc<Repertoire>,
     decoder: Decoder,
-    buffer_bytes: u32,
+    buffers: Buffers,
     machines: Vec<Machine>,
     started: u64,
     /// The roles of the JVMs that come to the stage, and those of them that have yet to say who they are.
@@ -62,6 +72,7 @@ pub struct Attached {
 struct Machine {
     agent: Agent,
     pool: Option<PoolReader>,
+    abilities: Rc<Abilities>,
     /// It ran unseen until it answered `Start`.
     is_catching_up: bool,
     has_answered: bool,
@@ -71,18 +82,19 @@ struct Machine {
 impl Attached {
     pub fn new(
         java: Java,
-        (spec, wanted): (Spec, Vec<Wanted>),
+        (spec, wanted, repertoire): (Spec, Vec<Wanted>, Repertoire),
         agents: Vec<Agent>,
         targets: &[Target],
-        buffer_bytes: u32,
+        buffers: &Buffers,
     ) -> Result<Self> {
-        let roles = wanted.iter().fold(0, |roles, wanted| roles | wanted.roles);
+        let roles = wanted.iter().fold(repertoire.roles(), |roles, wanted| roles | wanted.roles);
         let mut attached = Self {
             decoder: Decoder::new(&spec, &wanted),
             java,
             spec,
             wanted,
-            buffer_bytes,
+            repertoire: repertoire.into(),
+            buffers: buffers.clone(),
             machines: Vec::new(),
             started: 0,
             launched: (roles, Vec::new()),
@@ -97,7 +109,7 @@ impl Attached {
             is_enabled: false,
             is_detached: false,
         };
-        if let Some(relay) = &attached.java.relay {
+        if let Some(relay) = attached.relay() {
             let mut decoder = Decoder::new(&attached.spec, &attached.wanted);
             relay.borrow_mut().reader = Some(Box::new(move |stamp, words, bytes, values| {
                 decoder.decode(stamp, words, bytes, values)
@@ -105,13 +117,13 @@ impl Attached {
         }
         if let Some(stage) = &attached.java.stage {
             attached.watch(stage)?;
-            attached.java.relay.iter().try_for_each(|relay| {
+            attached.relay().iter().try_for_each(|relay| {
                 stage.library().map(|library| relay.borrow_mut().libraries.push((library, roles)))
             })?;
         }
         let mut errors = Vec::new();
         for agent in agents {
-            attached.relay(&agent)?;
+            attached.have_probed(&agent)?;
             attached.start(agent, false)?;
             let matches = attached.machines.last().map(|machine| machine.agent.answer()).transpose()?;
             attached.machines.iter_mut().for_each(|machine| machine.has_answered = true);
@@ -125,27 +137,65 @@ impl Attached {
         Ok(self.waker.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, 0))?)
     }
 
-    fn relay(&self, agent: &Agent) -> Result<()> {
-        self.java.relay.iter().try_for_each(|relay| {
+    /// Present if any event takes the kernel's way.
+    fn relay(&self) -> Option<&SharedRelay> {
+        self.wanted.iter().any(|wanted| !wanted.pattern.is_pooled).then_some(&self.java.relay)
+    }
+
+    fn have_probed(&self, agent: &Agent) -> Result<()> {
+        self.relay().iter().try_for_each(|relay| {
             agent.library().map(|library| relay.borrow_mut().libraries.push((library, agent.roles)))
         })
     }
 
+    /// With the descriptor that the agent is to map. The memory is pltrace's, so it does not count against the JVM's limit.
+    fn new_pool(&self, pid: u32) -> Result<(PoolReader, OwnedFd)> {
+        let (file, bytes) = (
+            memfd_create("pltrace", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?,
+            self.buffers.bytes.into(),
+        );
+        fallocate(&file, FallocateFlags::empty(), 0, bytes)?;
+        Ok((PoolReader::new(&self.buffers.pools, pid, file.as_fd(), bytes)?, file))
+    }
+
     fn start(&mut self, agent: Agent, is_catching_up: bool) -> Result<()> {
-        let (pool, file) = self
-            .java
-            .relay
-            .is_none()
-            .then(|| PoolReader::new(agent.process.pid, self.buffer_bytes))
-            .transpose()?
-            .unzip();
+        let is_pooled =
+            self.wanted.iter().any(|wanted| wanted.pattern.is_pooled) || self.repertoire.serves(agent.roles);
+        let (pool, file) = is_pooled.then(|| self.new_pool(agent.process.pid)).transpose()?.unzip();
         pool.iter().for_each(|pool| pool.set_enabled(self.is_enabled));
         let (patterns, first_object) =
             (Wanted::patterns_for(&self.wanted, agent.roles), 1 + self.started * OBJECTS_IN_A_MACHINE);
-        agent.send(&Command::Start { patterns, first_object }, file.as_ref().map(AsFd::as_fd))?;
+        let mut calls =
+            Calls { serves: self.repertoire.serves(agent.roles), ..self.repertoire.calls.clone() };
+        let own = self
+            .repertoire
+            .blocks
+            .iter()
+            .filter(|(call, _)| self.repertoire.abilities[call].roles & agent.roles != 0);
+        let (numbers, terms): (Vec<_>, Vec<_>) = own.copied().unzip();
+        if !numbers.is_empty() {
+            let classes =
+                blocks::compile((&self.spec, &self.wanted), &numbers, &agent, self.java.run_as.as_ref())?;
+            terms.into_iter().zip(classes).for_each(|(term, files)| calls.terms[term] = Term::Defined(files));
+        }
+        let abilities = Abilities {
+            pid: agent.process.pid,
+            roles: agent.roles,
+            spec: self.spec.clone(),
+            repertoire: self.repertoire.clone(),
+        }
+        .into();
+        agent.send(&Command::Start { patterns, first_object, calls }, file.as_ref().map(AsFd::as_fd))?;
         _ = self.watch(&agent.channel);
         self.started += 1;
-        self.machines.push(Machine { agent, pool, is_catching_up, has_answered: false, has_left: false });
+        self.machines.push(Machine {
+            agent,
+            pool,
+            abilities,
+            is_catching_up,
+            has_answered: false,
+            has_left: false,
+        });
         Ok(())
     }
 
@@ -197,7 +247,7 @@ impl Attached {
         }
         for (pid, thread) in Vec::from_iter(self.loading.extract_if(.., |(_, thread)| thread.is_finished())) {
             let agent = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            match agent.and_then(|agent| self.relay(&agent).map(|()| agent)) {
+            match agent.and_then(|agent| self.have_probed(&agent).map(|()| agent)) {
                 Ok(agent) => self.loaded.push(agent),
                 Err(_) if !Process::find(pid).is_ok_and(|process| !process.has_exited()) => {
                     self.later.push_back(Item::at(clock::now(), Content::SightReturns))
@@ -221,6 +271,9 @@ impl Attached {
                 )),
                 Ok(found @ (Report::Found(_) | Report::KnowsException(_))) => {
                     self.note(&found).into_iter().for_each(|error| darken(describe(&self.spec, &error)))
+                }
+                Ok(Report::Trouble(reason)) => {
+                    self.later.push_back(Item::at(clock::now(), Content::Blind(trouble(&reason))))
                 }
                 Ok(Report::Failed(reason)) => {
                     darken(format!("{} cannot be monitored: {}", machine.agent, Printable(&reason)))
@@ -259,6 +312,10 @@ impl Attached {
     }
 }
 
+fn trouble(reason: &str) -> String {
+    format!("a `deny` or `throw` could not be carried out: {}", Printable(reason))
+}
+
 /// Whether some process would still tell a JVM to use the stage.
 fn is_inherited(stage: &Stage) -> bool {
     Process::all().into_iter().flatten().any(|pid| has_token(pid, &stage.token))
@@ -271,29 +328,66 @@ impl Source for Attached {
         Ok(())
     }
 
-    fn wake_descriptor(&self) -> BorrowedFd<'_> {
-        self.waker.0.as_fd()
+    fn set_asleep(&self, is_asleep: bool) {
+        self.machines.iter().flat_map(|machine| &machine.pool).for_each(|pool| pool.set_asleep(is_asleep));
     }
 
-    fn drain(&mut self, lane: &mut Lane) -> Result<Condition> {
+    fn wake_descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.waker.0.as_fd()]
+    }
+
+    fn drain(&mut self, lane: &mut Lane, is_hasty: bool) -> Result<Condition> {
         // An agent tells of an obstacle before the class can run, so whatever it has said by now is early enough.
         let (before, mut watermark, mut is_behind) = (self.watermark, clock::now(), false);
         let mut darken = |reason| lane.push(Item::at(before, Content::SightEnds(reason)));
-        if !self.is_detached {
+        if !self.is_detached && !is_hasty {
             self.welcome(&mut darken);
             for position in 0..self.machines.len() {
                 is_behind |= !self.machines[position].has_left && self.listen(position, &mut darken);
             }
         }
+        let (now, followed) = (watermark, self.java.relay.borrow().followed);
         // Sorting once beats putting each item in its place.
         lane.is_unsorted = self.machines.len() > 1;
         self.machines.retain_mut(|machine| {
             let (is_last, mut has_more) = (machine.has_left || self.is_detached, false);
             if let Some(pool) = &mut machine.pool {
-                has_more = pool.drain(is_last, &mut self.decoder, lane);
+                has_more = pool.drain(
+                    (now, is_last),
+                    lane,
+                    |Record { header, mut stamp, body, waiter, .. }, lane| {
+                        let (words, bytes) = body.split_first_chunk().unwrap_or((&[0; _], &[]));
+                        let bytes =
+                            bytemuck::cast_slice(bytes).get(..header.detail as usize).unwrap_or_default();
+                        let (tid, machine) = (stamp.tid, &machine.abilities);
+                        let thread = |waiter, event| {
+                            Box::new(WaitingThread {
+                                waiter,
+                                machine: machine.clone(),
+                                tid,
+                                event,
+                                verdict: None,
+                                suspends: false,
+                            })
+                        };
+                        let content = match waiter {
+                            Some(waiter) if header.kind == SERVING => Content::Servant(thread(waiter, None)),
+                            waiter => match (
+                                self.decoder.decode(&mut stamp, words, bytes, &mut lane.values),
+                                waiter,
+                            ) {
+                                (Content::Event(id, arguments), Some(waiter)) => {
+                                    Content::Blocking(id, arguments, thread(waiter, Some(id)))
+                                }
+                                (content, _) => content,
+                            },
+                        };
+                        lane.push(Item { stamp, lost: 0, content });
+                    },
+                );
                 (watermark, is_behind) = (watermark.min(pool.watermark), is_behind || has_more);
-                // The kernel reports exits where it is in use.
-                if machine.has_left && !has_more && machine.agent.process.has_exited() {
+                let reports_exit = self.java.is_inline && machine.agent.roles & followed == 0;
+                if reports_exit && machine.has_left && !has_more && machine.agent.process.has_exited() {
                     lane.push_exit(clock::now(), machine.agent.process.pid);
                 }
             }
@@ -306,16 +400,42 @@ impl Source for Attached {
         lane.advance(self.watermark, 0);
         Ok(match is_behind {
             true => Condition::Behind,
-            false if self.java.relay.is_none() && self.expects_more() || !self.machines.is_empty() => {
+            false if is_hasty || !self.machines.is_empty() || self.java.is_inline && self.expects_more() => {
                 Condition::Watching
             }
             false => Condition::Ended,
         })
     }
 
+    fn keeps_objects(&self) -> bool {
+        self.repertoire.calls.keeps_objects
+    }
+
+    fn release_objects(&mut self, before: Time, stored: &[Object]) {
+        for Machine { agent, pool, .. } in self.machines.iter().filter(|machine| machine.has_answered) {
+            let own = Vec::from_iter(
+                stored
+                    .iter()
+                    .filter(|object| object.process == home(agent.process.pid))
+                    .map(|object| object.address),
+            );
+            // An object is sent a moment before its event is stamped.
+            let release = pool
+                .as_ref()
+                .map(|pool| Command::Release(pool.nanos_at(before).saturating_sub(SENDING_NANOS)));
+            let mut commands =
+                own.chunks(OBJECTS_IN_A_COMMAND).map(|some| Command::Keep(some.into())).chain(release);
+            _ = commands.try_for_each(|command| agent.channel.send_with(&command, None, SendFlags::DONTWAIT));
+        }
+    }
+
     fn detach(&mut self) {
+        self.machines.iter().flat_map(|machine| &machine.pool).for_each(PoolReader::disown);
         self.machines.iter().for_each(|machine| _ = machine.agent.send(&Command::Stop, None));
         for found in Vec::from_iter(self.machines.iter().flat_map(|machine| machine.agent.last_reports())) {
+            if let Report::Trouble(reason) = &found {
+                self.later.push_back(Item::at(self.watermark, Content::Blind(trouble(reason))));
+            }
             let obstacle = self.note(&found).map(|error| Content::SightEnds(describe(&self.spec, &error)));
             self.later.extend(obstacle.map(|content| Item::at(self.watermark, content)));
         }

@@ -8,9 +8,10 @@ use pltrace_agent::protocol::{
     self, CONSTRUCTOR, Class, Command, Match, Moment, Report, Root, Step, is_called,
 };
 use pltrace_monitor::ast::Name;
-use pltrace_monitor::{Diagnostic, Printable, Read, Value, quoted_list};
+use pltrace_monitor::{Diagnostic, Printable, Read, Spec, Value, quoted_list};
 
 use super::agent::Agent;
+use super::calls::impossible_denials;
 use super::hotspot;
 use super::listing::{declaration, dotted};
 use super::patterns::Wanted;
@@ -44,21 +45,42 @@ pub fn obstacle(wanted: &Wanted, found: &Match) -> Option<Diagnostic> {
     Some(Diagnostic::error(wanted.span, message).help("name a narrower class, or a method that calls it"))
 }
 
+fn survey<'a>(all: &[Wanted], agents: &'a [Agent]) -> Result<Vec<(&'a Agent, Match)>> {
+    let mut matches = Vec::new();
+    for agent in agents {
+        agent.send(&Command::Survey(Wanted::patterns_for(all, agent.roles)), None)?;
+        matches.extend(agent.answer()?.into_iter().filter_map(|report| {
+            if let Report::Found(found) = report { Some((agent, found)) } else { None }
+        }));
+    }
+    matches.sort_by_cached_key(|(agent, found)| (agent.process.pid, found.class.clone()));
+    Ok(matches)
+}
+
 impl Diagnosis {
-    pub fn of(all: &[Wanted], agents: &[Agent], targets: &[Target], is_inline: bool) -> Result<Self> {
-        let (mut diagnosis, mut matches) = (Self::default(), Vec::new());
-        for agent in agents {
-            agent.send(&Command::Survey(Wanted::patterns_for(all, agent.roles)), None)?;
-            matches.extend(agent.answer()?.into_iter().filter_map(|report| {
-                if let Report::Found(found) = report { Some((agent, found)) } else { None }
-            }));
+    pub fn of(spec: &Spec, all: &[Wanted], agents: &[Agent], targets: &[Target]) -> Result<Self> {
+        let (mut diagnosis, mut matches) = (Self::default(), survey(all, agents)?);
+        // A class can load at any time. What is said of it must be older than the search that found nothing there.
+        for wanted in all
+            .iter()
+            .filter(|wanted| matches.iter().all(|(_, found)| found.pattern != wanted.pattern.number))
+        {
+            let named = agents
+                .iter()
+                .find(|agent| agent.roles & wanted.roles != 0)
+                .zip(wanted.pattern.class.as_ref());
+            named.map(|(agent, class)| diagnosis.family(agent, class)).transpose()?;
         }
-        matches.sort_by_cached_key(|(agent, found)| (agent.process.pid, found.class.clone()));
+        if !diagnosis.families.is_empty() {
+            matches = survey(all, agents)?;
+        }
         for wanted in all {
+            let is_inline = wanted.pattern.is_pooled;
             let own =
                 Vec::from_iter(matches.iter().filter(|(_, found)| found.pattern == wanted.pattern.number));
             for (agent, found) in &own {
                 diagnosis.diagnostics.extend(obstacle(wanted, found));
+                diagnosis.diagnostics.extend(impossible_denials(spec, wanted, found));
                 diagnosis.examine(wanted, agent, found, is_inline)?;
             }
             let mut players = targets.iter().filter(|target| target.role & wanted.roles != 0);

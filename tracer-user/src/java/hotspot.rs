@@ -40,6 +40,10 @@ pub fn machines_of(target: &Target) -> Vec<u32> {
     }
 }
 
+pub fn may_be_machine(target: &Target) -> bool {
+    is_launcher(&target.files[0].path) || !machines_of(target).is_empty()
+}
+
 pub fn mapped_files(pid: u32) -> Result<impl Iterator<Item = (std::path::PathBuf, MemoryMap)>> {
     let maps = procfs::process::Process::new(pid as i32)?.maps()?;
     Ok(maps.into_iter().filter_map(|mapping| match &mapping.pathname {

@@ -12,7 +12,7 @@ const INTERVAL: Duration = Duration::from_millis(40);
 const LOOKS_AT_A_STRANGER: u8 = 3;
 
 pub struct Newcomers {
-    executables: Vec<(FileIdentity, Roles)>,
+    executables: Vec<(FileIdentity, Roles, Option<u32>)>,
     /// Every process, with its roles and the looks that it has had.
     known: HashMap<u32, (Roles, u8)>,
     /// The targets that are not JVMs so far.
@@ -33,12 +33,13 @@ impl Newcomers {
             Process::all().into_iter().flatten().map(|pid| (pid, (0, LOOKS_AT_A_STRANGER))).collect();
         let (mut executables, mut candidates) = (Vec::new(), Vec::new());
         for target in targets.iter().filter(|target| target.role & roles != 0) {
-            let pids = target.pid().map_or_else(
-                || Process::all_of(target.files[0].identity).unwrap_or_default(),
-                |pid| vec![pid],
-            );
+            let pids = target.pids().unwrap_or_default();
             pids.iter().for_each(|&pid| known.entry(pid).or_default().0 |= target.role);
-            executables.extend(target.pid().is_none().then_some((target.files[0].identity, target.role)));
+            executables.extend(target.pid().is_none().then_some((
+                target.files[0].identity,
+                target.role,
+                target.user,
+            )));
             candidates.extend(pids);
         }
         Self {
@@ -89,8 +90,8 @@ impl Newcomers {
                 roles = self
                     .executables
                     .iter()
-                    .filter(|&&(file, _)| Process::runs(pid, file))
-                    .fold(inherited, |roles, (_, role)| roles | role);
+                    .filter(|&&(file, _, user)| Process::runs(pid, file) && Process::is_of(pid, user))
+                    .fold(inherited, |roles, (_, role, _)| roles | role);
                 self.candidates.extend((roles != 0).then_some(pid));
                 self.has_strangers = true;
             }

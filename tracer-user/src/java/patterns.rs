@@ -23,13 +23,22 @@ pub struct Wanted {
 }
 
 impl Wanted {
-    pub fn all(spec: &Spec, targets: &[Target]) -> (Vec<Self>, Vec<Diagnostic>) {
+    pub fn all(spec: &Spec, targets: &[Target], is_inline: bool) -> (Vec<Self>, Vec<Diagnostic>) {
         let (mut all, mut errors) = (Vec::new(), Vec::new());
         for event in spec.events() {
             for (source, extraction) in event.sources.iter().zip(&event.extractions) {
                 let (Pattern::Method(written), Some(extraction)) = (&source.pattern, extraction) else {
                     continue;
                 };
+                if event.may_be_denied && (written.returning.is_some() || written.throwing.is_some()) {
+                    errors.push(
+                        Diagnostic::error(
+                            source.span,
+                            "a rule can `deny` or `throw` here, but the call has run by then",
+                        )
+                        .help("use its entry"),
+                    );
+                }
                 match pattern(all.len(), (written, source.span), extraction) {
                     Err(error) => errors.push(error),
                     Ok(pattern) => all.push(Self {
@@ -38,7 +47,12 @@ impl Wanted {
                         written: written.clone(),
                         extraction: extraction.clone(),
                         roles: Target::roles_playing(event.component.as_deref(), targets),
-                        pattern,
+                        pattern: protocol::Pattern {
+                            is_pooled: is_inline || event.blocks,
+                            blocks: event.blocks,
+                            may_be_denied: event.may_be_denied,
+                            ..pattern
+                        },
                     }),
                 }
             }
@@ -75,6 +89,9 @@ fn pattern(
     }
     Ok(protocol::Pattern {
         number: number as u16,
+        is_pooled: false,
+        blocks: false,
+        may_be_denied: false,
         class: text(&written.class)
             .filter(|class| written.method.is_none() || !protocol::is_called("java/lang/Object", class)),
         method: text(&written.method).unwrap_or(CONSTRUCTOR.into()),
@@ -139,10 +156,14 @@ fn take_class(root: &Name, steps: &mut &[Step]) -> Option<String> {
     let fields =
         steps.iter().map_while(|step| if let Step::Field(name) = step { Some(&**name) } else { None });
     let names = Vec::from_iter([&*root.text].into_iter().chain(fields));
-    let before_last = &names[..names.len() - 1];
-    let first = before_last.iter().position(|name| name.starts_with(char::is_uppercase))?;
-    let is_nested = |name: &&&str| name.starts_with(char::is_uppercase) && name.contains(char::is_lowercase);
-    let last = first + before_last[first + 1..].iter().take_while(is_nested).count();
+    let last = end_of_class(&names[..names.len() - 1])?;
     *steps = &steps[last..];
     Some(names[..=last].join("."))
+}
+
+/// The position of the last name that is part of a class's.
+pub fn end_of_class(names: &[&str]) -> Option<usize> {
+    let first = names.iter().position(|name| name.starts_with(char::is_uppercase))?;
+    let is_nested = |name: &&&str| name.starts_with(char::is_uppercase) && name.contains(char::is_lowercase);
+    Some(first + names[first + 1..].iter().take_while(is_nested).count())
 }

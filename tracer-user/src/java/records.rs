@@ -41,7 +41,7 @@ impl Decoder {
         let Some(Wanted { event, extraction, .. }) =
             wanted.filter(|wanted| wanted.extraction.reads.len() == values.len() - start)
         else {
-            return Content::Blind(format!("JVM {} sent a record that makes no sense", stamp.pid));
+            return Content::damaged(stamp.pid);
         };
         stamp.tid =
             decoded.and_then(|(_, thread)| thread).map_or(stamp.tid, |thread| thread | FIRST_VIRTUAL_THREAD);

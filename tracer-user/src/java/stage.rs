@@ -16,7 +16,7 @@ use rustix::net::{SocketAddrUnix, SocketFlags};
 
 use crate::target::{CodeFile, Root, Setting, through};
 
-static AGENT: &[u8] = include_bytes!(env!("AGENT"));
+static AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/jvm.so"));
 
 const PLACES: [&str; 4] = ["/tmp", "/var/tmp", "/dev/shm", "/run"];
 const SOCKET: &str = "socket";

@@ -48,6 +48,11 @@ impl Abilities {
             || self.is_at_least(13, 0) && !self.is_at_least(13, 3)
     }
 
+    /// Older kernels open the file with a lock held that ptrace needs.
+    pub fn holds_executions(self) -> bool {
+        self.is_at_least(8, 0)
+    }
+
     pub(super) fn names_returning_function(self) -> bool {
         self.is_at_least(6, 0)
     }

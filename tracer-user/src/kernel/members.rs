@@ -24,10 +24,8 @@ impl Members {
         }
         self.executables.insert([file.inode, file.size], target.role, 0)?;
         for _ in 0..LISTINGS {
-            let fresh: Vec<_> = Process::all_of(file)?
-                .into_iter()
-                .filter(|&pid| self.roles(pid) & target.role == 0 && pid != std::process::id())
-                .collect();
+            let fresh: Vec<_> =
+                target.pids()?.into_iter().filter(|&pid| self.roles(pid) & target.role == 0).collect();
             for &pid in &fresh {
                 let before = self.roles(pid);
                 self.join(pid, target.role)?;

@@ -74,6 +74,8 @@ pub struct Probes {
     diagnostics: EbpfLogger<&'static dyn log::Log>,
     /// Watermarks that hold once the ring has been read up to their position.
     pending: VecDeque<(u64, Watermark)>,
+    /// The last drain found the ring empty, so nothing was lost after it had looked.
+    was_quiet: bool,
     programs: Ebpf,
 }
 
@@ -94,7 +96,7 @@ pub fn check_types(abilities: Abilities) -> Result<()> {
 
 /// Whether the kernel takes the eBPF programs, with every operation.
 pub fn check_programs(abilities: Abilities) -> Result<()> {
-    programs::load(&Capacity { ring_bytes: 1 << 20, links: 1, ops: 1, codes: u64::MAX }, 0, abilities)
+    programs::load(&Capacity { ring_bytes: 1 << 20, links: 1, ops: 1, codes: u64::MAX }, (0, None), abilities)
         .map(drop)
 }
 
@@ -117,8 +119,12 @@ impl Probes {
             .iter()
             .filter(|target| target.process.is_none())
             .fold(0, |roles, target| roles | target.role);
-        let mut programs = programs::load(&capacity, executable_roles, abilities)
-            .context("cannot load the eBPF programs; `pltrace doctor` may say why")?;
+        let mut programs = programs::load(
+            &capacity,
+            (executable_roles, targets.iter().find_map(|target| target.user)),
+            abilities,
+        )
+        .context("cannot load the eBPF programs; `pltrace doctor` may say why")?;
         let (ring_map, everywhere) =
             (take_map::<RingBuf<_>>(&mut programs, "RING")?, abilities.roles_probed_everywhere(targets));
         let mut probes = Self {
@@ -141,6 +147,7 @@ impl Probes {
             },
             diagnostics: EbpfLogger::init(&mut programs)?,
             pending: VecDeque::new(),
+            was_quiet: false,
             programs,
         };
         targets.iter().try_for_each(|target| probes.members.add(target))?;
@@ -203,10 +210,16 @@ impl Probes {
         let watermark = Watermark { time: clock::now(), lost: self.switches.get(&LOST, 0)?, has_targets };
         let end = self.ring.reserved();
         self.pending.push_back((end, watermark));
+        self.was_quiet = self.ring.position() == end;
         self.ring.read(end, take);
         let reached =
             std::iter::from_fn(|| self.pending.pop_front_if(|(end, _)| *end <= self.ring.position()));
         Ok(reached.last().map(|(_, watermark)| watermark))
+    }
+
+    /// A watermark that takes no system call, if nothing has happened since the last.
+    pub fn quiet_until(&self) -> Option<Time> {
+        Some(clock::now()).filter(|_| self.was_quiet && self.ring.reserved() == self.ring.position())
     }
 
     /// `exits` counts those since the last time that this did anything.

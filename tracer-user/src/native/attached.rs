@@ -1,4 +1,4 @@
-//! The running probes, which are extended when a target comes to run files that were not known at the start.
+//! The running probes and hooks, which are extended when a target comes to run files that were not known at the start.
 
 use std::collections::{HashSet, VecDeque};
 use std::os::fd::BorrowedFd;
@@ -8,62 +8,70 @@ use std::path::PathBuf;
 use anyhow::Result;
 use pltrace_monitor::{Diagnostic, Printable, Time};
 
+use super::coverage::Coverage;
 use super::decode::{Decoder, Novelty};
+use super::hooks::Hooks;
 use super::program::Program;
-use super::resolve::{Resolution, Resolver};
 use crate::clock;
-use crate::kernel::{Lease, Probes};
+use crate::kernel::{Lease, Probes, Watermark};
 use crate::order::{Content, Item, Lane};
 use crate::relay::SharedRelay;
-use crate::target::{CodeFile, FileIdentity, Process, Roles, Setting, Target};
+use crate::target::{FileIdentity, Process, Roles, Setting, Target};
 use crate::technology::{Condition, Source, describe};
 
 /// A process is looked at again after this long, in case its loader found other files than pltrace expected.
 const SECOND_LOOK_NANOS: i64 = 200_000_000;
 
 pub struct Attached {
-    pub probes: Probes,
-    pub resolver: Resolver,
+    pub coverage: Coverage,
+    pub hooks: Option<Hooks>,
     pub decoder: Decoder,
     pub relay: SharedRelay,
     /// The targets' own, for a process that has gone before it could be looked at.
     pub programs: Vec<Program>,
     /// The patterns that are expected in a program that has yet to be started, with what to say if none is.
     pub awaited: Vec<(usize, Diagnostic)>,
-    /// The paths of `--exe`, each with the file that it last led to, and its role.
-    pub paths: Vec<(PathBuf, FileIdentity, Roles)>,
+    /// The paths of `--exe`, each with the file that it last led to, its role and its user.
+    pub paths: Vec<(PathBuf, FileIdentity, Roles, Option<u32>)>,
     pub state: State,
 }
 
 #[derive(Default)]
 pub struct State {
-    has_ended: bool,
+    /// The kernel's last.
+    watermark: Option<Watermark>,
     is_detached: bool,
     last_drain: Time,
-    found: HashSet<usize>,
     second_looks: VecDeque<(Time, Novelty)>,
     /// The roles and paths that have had theirs.
     looked_at: HashSet<(Roles, PathBuf)>,
-    blind_spots: Vec<(Time, String)>,
 }
 
 impl Attached {
     fn examine(&mut self, novelty: &Novelty) -> Result<()> {
         let path = Printable(&novelty.path.to_string_lossy()).to_string();
-        if novelty.lost_probes && self.probes.was_following(novelty.roles, novelty.time) {
-            self.state.blind_spots.push((
+        if novelty.lost_probes
+            && self.coverage.probes.iter().any(|probes| probes.was_following(novelty.roles, novelty.time))
+        {
+            self.coverage.blind_spots.push((
                 novelty.time,
                 format!("a target started {path} with other rights, and the kernel then drops its probes"),
             ));
         }
+        // Such a process waits while its files are taken in.
+        if self.coverage.resolver.agent.has(novelty.roles) {
+            return Ok(());
+        }
         let is_known = |(file, roles): (&FileIdentity, &Roles)| {
             Some((file.inode, file.size)) == novelty.executable && novelty.roles & !roles == 0
         };
-        if self.resolver.known.iter().any(is_known) || novelty.executable.is_some() && is_held(novelty.pid) {
+        if self.coverage.resolver.known.iter().any(is_known)
+            || novelty.executable.is_some() && is_held(novelty.pid)
+        {
             return Ok(());
         }
         let Some(program) = self.program_after(novelty) else {
-            self.state.blind_spots.push((novelty.time, format!("a target started {path}, which was gone before it could be searched for the spec's events")));
+            self.coverage.blind_spots.push((novelty.time, format!("a target started {path}, which was gone before it could be searched for the spec's events")));
             return Ok(());
         };
         if self.state.looked_at.insert((novelty.roles, novelty.path.clone())) {
@@ -77,11 +85,13 @@ impl Attached {
     /// Takes in the executables that have replaced those of `--exe`.
     fn follow_paths(&mut self) -> Result<()> {
         for position in 0..self.paths.len() {
-            let (path, known, role) = self.paths[position].clone();
+            let (path, known, role, user) = self.paths[position].clone();
             if !path.metadata().is_ok_and(|metadata| known.inode != metadata.ino()) {
                 continue;
             }
-            let Ok(target) = Target::of_file(&path).map(|target| Target { role, ..target }) else { continue };
+            let Ok(target) = Target::of_file(&path).map(|target| Target { role, user, ..target }) else {
+                continue;
+            };
             if Lease::take(&target.files[0].file)
                 .is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
             {
@@ -92,10 +102,14 @@ impl Attached {
                 Printable(&path.to_string_lossy())
             );
             self.paths[position].1 = target.files[0].identity;
-            self.state.blind_spots.push((self.state.last_drain, reason.clone()));
-            self.add(Program::of(&target), self.state.last_drain)?;
-            self.probes.include(&target)?;
-            self.state.blind_spots.push((clock::now(), reason));
+            self.coverage.blind_spots.push((self.state.last_drain, reason.clone()));
+            self.coverage.add(Program::of(&target), self.state.last_drain);
+            self.coverage.probes.iter_mut().try_for_each(|probes| probes.include(&target))?;
+            self.hooks
+                .iter_mut()
+                .filter(|_| self.coverage.resolver.agent.has(role))
+                .try_for_each(|hooks| hooks.include(&target))?;
+            self.coverage.blind_spots.push((clock::now(), reason));
         }
         Ok(())
     }
@@ -128,42 +142,66 @@ impl Attached {
 
     /// The program has been running, so whatever is probed only now has been missed.
     fn add_late(&mut self, program: Program, novelty: &Novelty) -> Result<()> {
-        let is_known = |file: &CodeFile| {
-            self.resolver.known.get(&file.identity).is_some_and(|roles| program.roles & !roles == 0)
-        };
-        if program.files.iter().all(is_known) {
+        if self.coverage.knows(&program) {
             return Ok(());
         }
-        let places = self.resolver.planner.explanations.len();
-        self.add(program, novelty.time)?;
-        if let Some(first) = self.resolver.planner.explanations.get(places) {
-            let event = &self.resolver.spec.event_type(first.event).name;
+        let places = self.coverage.resolver.planner.explanations.len();
+        self.coverage.add(program, novelty.time);
+        if let Some(first) = self.coverage.resolver.planner.explanations.get(places) {
+            let event = &self.coverage.resolver.spec.event_type(first.event).name;
             let reason = format!(
                 "`{event}` was probed only late at {}; name that file with `in \"path\"`, and it is probed from the start",
                 first.place
             );
-            self.state.blind_spots.extend([(novelty.time, reason.clone()), (clock::now(), reason)]);
+            self.coverage.blind_spots.extend([(novelty.time, reason.clone()), (clock::now(), reason)]);
         }
         Ok(())
     }
 
-    fn add(&mut self, program: Program, time: Time) -> Result<Resolution> {
-        // A 32-bit program, say, is none of the spec's business.
-        if !super::is_native_program(&program.files[0]) {
-            self.resolver.known.insert(program.files[0].identity, Roles::MAX);
-            return Ok(Resolution::default());
+    /// Takes the kernel's records, and sees to the files that they tell of. Returns whether a probe is in someone's way.
+    fn drain_probes(&mut self, lane: &mut Lane) -> Result<bool> {
+        let Coverage { probes: Some(probes), resolver, blind_spots, .. } = &mut self.coverage else {
+            return Ok(false);
+        };
+        if super::relaying::plan(&self.relay, &mut resolver.planner, &self.programs[0].setting.root)? {
+            probes.extend(&resolver.planner.plan)?;
         }
-        let outcome = self
-            .resolver
-            .add(vec![program])
-            .and_then(|resolution| self.probes.extend(&self.resolver.planner.plan).map(|()| resolution));
-        let resolution = outcome
-            .map_err(|error| self.state.blind_spots.push((time, format!("{error:#}"))))
-            .unwrap_or_default();
-        let errors = resolution.diagnostics.iter().filter(|diagnostic| diagnostic.is_error);
-        self.state.blind_spots.extend(errors.map(|error| (time, describe(&self.resolver.spec, error))));
-        self.state.found.extend(&resolution.present);
-        Ok(resolution)
+        let is_in_the_way = probes.hold_up_a_writer();
+        if is_in_the_way {
+            blind_spots.push((
+                clock::now(),
+                "a probed file is about to be overwritten, so pltrace lets go of it and stops".into(),
+            ));
+        }
+        let (decoder, layouts) = (&mut self.decoder, &resolver.planner.layouts);
+        let watermark = probes.drain(|record| {
+            decoder.decode(record, layouts, &mut lane.values).into_iter().for_each(|item| lane.push(item))
+        })?;
+        self.state.watermark = watermark.or(self.state.watermark);
+        probes.forget_calls_of_the_dead(&mut self.decoder.exits);
+        let has_patterns = resolver.has_patterns();
+        std::mem::take(&mut self.decoder.novelties)
+            .iter()
+            .filter(|_| has_patterns)
+            .try_for_each(|novelty| self.examine(novelty))?;
+        while let Some((_, novelty)) = self.state.second_looks.pop_front_if(|(due, _)| *due < clock::now()) {
+            running(&novelty)
+                .filter(|_| self.coverage.probes.iter().any(|probes| probes.is_member(novelty.pid)))
+                .map_or(Ok(()), |program| self.add_late(program, &novelty))?;
+        }
+        Ok(is_in_the_way)
+    }
+
+    fn report_never_found(&mut self) {
+        let Coverage { found, resolver, blind_spots, .. } = &mut self.coverage;
+        for (_, error) in self.awaited.drain(..).filter(|(pattern, _)| !found.contains(pattern)) {
+            let error = Diagnostic {
+                message: format!("{}, nor in any program that it started", error.message),
+                help: None,
+                ..error
+            };
+            blind_spots.push((clock::now(), describe(&resolver.spec, &error)));
+        }
     }
 }
 
@@ -180,76 +218,79 @@ fn running(novelty: &Novelty) -> Option<Program> {
 
 impl Source for Attached {
     fn set_enabled(&mut self, enabled: bool) -> Result<()> {
-        self.probes.set_enabled(enabled)
+        self.hooks.iter_mut().for_each(|hooks| hooks.set_enabled(enabled));
+        self.coverage.probes.iter_mut().try_for_each(|probes| probes.set_enabled(enabled))
     }
 
-    fn wake_descriptor(&self) -> BorrowedFd<'_> {
-        self.probes.wake_descriptor()
+    fn set_asleep(&self, is_asleep: bool) {
+        self.hooks.iter().for_each(|hooks| hooks.set_asleep(is_asleep));
     }
 
-    fn drain(&mut self, lane: &mut Lane) -> Result<Condition> {
-        if super::relaying::plan(&self.relay, &mut self.resolver.planner, &self.programs[0].setting.root)? {
-            self.probes.extend(&self.resolver.planner.plan)?;
-        }
-        self.follow_paths()?;
-        let is_in_the_way = self.probes.hold_up_a_writer();
-        if is_in_the_way {
-            let reason = "a probed file is about to be overwritten, so pltrace lets go of it and stops";
-            self.state.blind_spots.push((clock::now(), reason.into()));
-        }
-        let (decoder, layouts) = (&mut self.decoder, &self.resolver.planner.layouts);
-        let watermark = self.probes.drain(|record| {
-            decoder.decode(record, layouts, &mut lane.values).into_iter().for_each(|item| lane.push(item))
-        })?;
-        let has_patterns = self.resolver.has_patterns();
-        std::mem::take(&mut self.decoder.novelties)
+    fn wake_descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.coverage
+            .probes
             .iter()
-            .filter(|_| has_patterns)
-            .try_for_each(|novelty| self.examine(novelty))?;
-        while let Some((_, novelty)) = self.state.second_looks.pop_front_if(|(due, _)| *due < clock::now()) {
-            running(&novelty)
-                .filter(|_| self.probes.is_member(novelty.pid))
-                .map_or(Ok(()), |program| self.add_late(program, &novelty))?;
+            .map(Probes::wake_descriptor)
+            .chain(self.hooks.iter().map(Hooks::wake_descriptor))
+            .collect()
+    }
+
+    fn drain(&mut self, lane: &mut Lane, is_hasty: bool) -> Result<Condition> {
+        if !is_hasty {
+            self.follow_paths()?;
+            self.hooks.iter_mut().for_each(|hooks| hooks.tend(&mut self.coverage));
         }
-        self.probes.forget_calls_of_the_dead(&mut self.decoder.exits);
+        let mut is_in_the_way = false;
+        match (
+            self.coverage.probes.as_ref().filter(|_| is_hasty).and_then(Probes::quiet_until),
+            &mut self.state.watermark,
+        ) {
+            (Some(time), Some(watermark)) => watermark.time = time,
+            _ => is_in_the_way = self.drain_probes(lane)?,
+        }
+        let (probed, epoch_at) =
+            (self.coverage.probes.is_some(), |pid, time| self.decoder.epoch_at(pid, time));
+        let layouts = &self.coverage.resolver.agent.planner.layouts;
+        let hooked = self.hooks.as_mut().map(|hooks| hooks.drain(lane, layouts, probed.then_some(&epoch_at)));
+        let has_served = self.hooks.as_mut().is_some_and(|hooks| hooks.serve(&mut self.coverage));
         if self.state.is_detached {
-            let never_found =
-                self.awaited.drain(..).filter(|(pattern, _)| !self.state.found.contains(pattern));
-            let reasons = never_found.map(|(_, error)| Diagnostic {
-                message: format!("{}, nor in any program that it started", error.message),
-                help: None,
-                ..error
-            });
-            self.state
-                .blind_spots
-                .extend(reasons.map(|error| (clock::now(), describe(&self.resolver.spec, &error))));
+            self.report_never_found();
         }
-        for (time, reason) in self.state.blind_spots.drain(..) {
-            lane.push(Item::at(time, Content::Blind(reason)));
+        self.coverage
+            .blind_spots
+            .drain(..)
+            .for_each(|(time, reason)| lane.push(Item::at(time, Content::Blind(reason))));
+        let kernel =
+            probed.then(|| self.state.watermark.map_or(self.state.last_drain, |watermark| watermark.time));
+        let watermark =
+            kernel.into_iter().chain(hooked.map(|(time, _)| time)).min().unwrap_or_else(clock::now);
+        if watermark > self.state.last_drain {
+            self.state.last_drain = watermark;
+            lane.advance(watermark, self.state.watermark.map_or(0, |watermark| watermark.lost));
         }
-        if let Some(watermark) = watermark {
-            lane.advance(watermark.time, watermark.lost);
-            (self.state.has_ended, self.state.last_drain) = (!watermark.has_targets, watermark.time);
-        }
-        Ok(match self.state.has_ended {
-            true => Condition::Ended,
-            false if is_in_the_way => Condition::MustDetach,
-            false => Condition::Watching,
+        let has_probed = probed && self.state.watermark.is_none_or(|watermark| watermark.has_targets);
+        Ok(match has_probed || self.hooks.as_ref().is_some_and(|hooks| !hooks.has_ended()) {
+            false => Condition::Ended,
+            true if is_in_the_way => Condition::MustDetach,
+            true if has_served || hooked.is_some_and(|(_, is_behind)| is_behind) => Condition::Behind,
+            true => Condition::Watching,
         })
     }
 
+    /// The agent has its processes wait at each `exec` in any case.
     fn awaits_programs(&self) -> bool {
-        !self.awaited.is_empty()
+        !self.awaited.is_empty() && self.hooks.is_none()
     }
 
     fn adopt(&mut self, started: &Target) -> Result<bool> {
-        let resolution = self.add(Program::of(started), clock::now())?;
+        let resolution = self.coverage.add(Program::of(started), clock::now());
         Ok(resolution.has_launcher
             && !self.awaited.iter().any(|(pattern, _)| resolution.present.contains(pattern)))
     }
 
     fn detach(&mut self) {
-        self.probes.detach();
+        self.hooks.iter_mut().for_each(Hooks::detach);
+        self.coverage.probes.iter_mut().for_each(Probes::detach);
         self.state.is_detached = true;
     }
 }

@@ -1,5 +1,6 @@
-//! Turns the kernel's records into events.
+//! Turns the records of the kernel, or of one agent, into events.
 
+use std::collections::VecDeque;
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -15,6 +16,7 @@ use pltrace_monitor::{EventId, Object, Process, Stamp, Time, Unreadable, Value, 
 use smallvec::SmallVec;
 
 use super::capture::Reading;
+use super::denial::Denial;
 use crate::order::{Content, Item};
 use crate::target::Roles;
 use crate::{clock, relay};
@@ -24,6 +26,11 @@ pub enum Layout {
     Event {
         id: EventId,
         name: String,
+        roles: Roles,
+        blocks: bool,
+        denial: Denial,
+        /// For each string parameter of a blocking event, its position and the word with its address.
+        addresses: Vec<(usize, usize)>,
         parts: Vec<Part>,
         /// If it has strings from the entry: the call's number, and the word with its frame.
         call: Option<(u32, usize)>,
@@ -68,6 +75,8 @@ pub struct Decoder {
     pub exits: usize,
     /// By pid, for those that have stood for more than one address space, or may do so.
     epochs: HashMap<u32, u16>,
+    /// When the last few epochs began, by pid.
+    changes: VecDeque<(u32, Time)>,
     exited: HashSet<u32>,
     /// The processes that still run the program of the target that forked them.
     forked: HashSet<u32>,
@@ -81,6 +90,10 @@ pub struct Decoder {
     relayed_bytes: HashMap<u32, Vec<u8>>,
 }
 
+const REMEMBERED_CHANGES: usize = 4096;
+/// A target could send strings for ever, and no event that takes them.
+const MAX_PENDING_TEXTS: usize = 1 << 18;
+
 type Texts = SmallVec<[Value; 2]>;
 
 impl Decoder {
@@ -88,14 +101,28 @@ impl Decoder {
         Self { relay, ..Self::default() }
     }
 
+    pub fn epoch_at(&self, pid: u32, time: Time) -> u16 {
+        let later = self.changes.iter().filter(|&&(other, since)| other == pid && since > time).count();
+        self.epochs.get(&pid).copied().unwrap_or_default().wrapping_sub(later as u16)
+    }
+
+    /// For an agent's decoder, which hears nothing of processes.
+    pub fn begin(&mut self, pid: u32, epoch: u16) {
+        self.epochs.insert(pid, epoch);
+    }
+
+    pub fn process(&self, pid: u32) -> Process {
+        Process { pid, host: 0, epoch: self.epochs.get(&pid).copied().unwrap_or_default() }
+    }
+
+    pub fn note_fork(&mut self, pid: u32) {
+        self.forked.insert(pid);
+    }
+
+    /// One of the kernel's records.
     pub fn decode(&mut self, bytes: &[u8], layouts: &[Layout], values: &mut Vec<Value>) -> Option<Item> {
         let (header, body) = bytes.split_at(size_of::<Header>());
         let header: Header = bytemuck::pod_read_unaligned(header);
-        // A lost record could have replaced any of these.
-        if header.lost > self.lost {
-            self.lost = header.lost;
-            self.entry_texts.clear();
-        }
         let mut stamp =
             Stamp { time: clock::from_host_monotonic(header.nanos), pid: header.pid, tid: header.tid };
         let content = match header.kind {
@@ -106,16 +133,37 @@ impl Decoder {
                     .insert(header.tid, body.get(..header.detail as usize).unwrap_or_default().into());
                 return None;
             }
-            STRING.. => {
-                // Any strings from this number on were those of an event that was lost.
-                let texts = self.texts.entry(header.tid).or_default();
-                texts.truncate((header.kind - STRING) as usize);
-                texts.push(text(header.detail, body));
-                return None;
-            }
-            _ => self.event(header, &mut stamp, body, layouts, values),
+            _ => self.take(header, &mut stamp, body, layouts, values)?,
         };
         Some(Item { stamp, lost: header.lost, content })
+    }
+
+    /// What a plan has sent. It need not make sense.
+    #[inline(always)]
+    pub fn take(
+        &mut self,
+        header: Header,
+        stamp: &mut Stamp,
+        body: &[u8],
+        layouts: &[Layout],
+        values: &mut Vec<Value>,
+    ) -> Option<Content> {
+        // A lost record could have replaced any of these.
+        if header.lost > self.lost {
+            self.lost = header.lost;
+            self.entry_texts.clear();
+        }
+        let Some(number) = header.kind.checked_sub(STRING) else {
+            return Some(self.event(header, stamp, body, layouts, values));
+        };
+        if self.texts.len() + self.entry_texts.len() > MAX_PENDING_TEXTS {
+            (self.texts, self.entry_texts) = Default::default();
+        }
+        // Any strings from this number on were those of an event that was lost.
+        let texts = self.texts.entry(header.tid).or_default();
+        texts.truncate(usize::from(number as u8));
+        texts.push(text(header.detail, body));
+        None
     }
 
     fn change_of_process(
@@ -134,6 +182,8 @@ impl Decoder {
             return Content::Nothing;
         }
         self.epochs.entry(pid).and_modify(|epoch| *epoch = epoch.wrapping_add(1)).or_insert(1);
+        (self.changes.len() >= REMEMBERED_CHANGES).then(|| self.changes.pop_front());
+        self.changes.push_back((pid, clock::from_host_monotonic(header.nanos)));
         self.entry_texts.retain(|&(owner, ..), _| owner != pid);
         self.exits += 1;
         if kind == EXITED {
@@ -153,6 +203,7 @@ impl Decoder {
         Content::Nothing
     }
 
+    #[inline(always)]
     fn event(
         &mut self,
         Header { pid, tid, kind, detail, .. }: Header,
@@ -162,10 +213,15 @@ impl Decoder {
         values: &mut Vec<Value>,
     ) -> Content {
         let word = |position: usize| {
-            (detail >> position & 1 == 0).then(|| u64::from_le_bytes(body.as_chunks().0[position]))
+            body.as_chunks()
+                .0
+                .get(position)
+                .filter(|_| detail >> position & 1 == 0)
+                .map(|&word| u64::from_le_bytes(word))
         };
         let texts = if self.texts.is_empty() { None } else { self.texts.remove(&tid) };
-        match layouts[kind as usize] {
+        let Some(layout) = layouts.get(kind as usize) else { return Content::damaged(pid) };
+        match *layout {
             Layout::UnmatchedReturn { ref name } if self.forked.contains(&pid) => {
                 Content::Blind(format!("a `{name}` was missed: the call began before its process was forked"))
             }
@@ -185,8 +241,7 @@ impl Decoder {
             Layout::Event { id, ref parts, call, .. } => {
                 let from_entry =
                     call.and_then(|(call, frame)| self.entry_texts.remove(&(pid, call, word(frame)?)));
-                let process =
-                    || Process { pid, host: 0, epoch: self.epochs.get(&pid).copied().unwrap_or_default() };
+                let process = || self.process(pid);
                 let text = |texts: &Option<Texts>, number: usize| {
                     texts
                         .as_ref()
@@ -210,7 +265,7 @@ impl Decoder {
     }
 }
 
-fn read(word: u64, reading: Reading, process: impl Fn() -> Process) -> Value {
+pub fn read(word: u64, reading: Reading, process: impl Fn() -> Process) -> Value {
     match reading {
         Reading::Int { is_signed: true } => (word as i64).into(),
         Reading::Int { is_signed: false } => word.into(),
@@ -228,6 +283,8 @@ fn text(length: u32, body: &[u8]) -> Value {
         NULL_STRING => Value::Null,
         UNREADABLE_STRING => Value::Unreadable(Unreadable::Memory),
         OVERLONG_STRING => Value::Unreadable(Unreadable::TooLong),
-        _ => Value::Text(text_from_bytes(&body[..length as usize])),
+        _ => body
+            .get(..length as usize)
+            .map_or(Value::Unreadable(Unreadable::Lost), |bytes| Value::Text(text_from_bytes(bytes))),
     }
 }

@@ -10,7 +10,7 @@ use super::capture::{Captured, Reading, Text};
 use super::elf::{Address, Image};
 use super::fetch::Fetch;
 use super::planner::Request;
-use super::tasks::{Task, Visit};
+use super::tasks::{FRAME, Task, Visit};
 use super::x86_64::instructions::{self, GENERAL, is_emulated};
 use crate::technology::Explanation;
 
@@ -19,13 +19,19 @@ const EMULATED: u32 = 1400;
 const STEPPED: u32 = 5000;
 const TRAMPOLINE: u32 = 1800;
 const STRING: u32 = 250;
+const HOOK: u32 = 50;
+/// A hook asks the kernel for memory that a pointer leads to.
+const HOOKED_READ: u32 = 600;
+const ROUND_TRIP: u32 = 600;
 
 pub fn of(
     image: &Image,
     requests: &[Request],
     visits: &BTreeMap<(Address, bool), Visit>,
+    is_hooked: bool,
 ) -> Vec<Explanation> {
     let cost = |&(address, is_return): &(Address, bool)| match instructions::at(image, address.0) {
+        _ if is_hooked => (HOOK, "by a hook"),
         _ if is_return => (TRAMPOLINE, "the kernel's return probe"),
         Some(instruction) if is_emulated(&instruction) => (EMULATED, "emulated"),
         _ => (STEPPED, "single-stepped"),
@@ -57,6 +63,10 @@ pub fn of(
             .parameters
             .iter()
             .filter(|captured| matches!(captured, Captured::Text(_) | Captured::EntryText(_)));
+        let extras = match is_hooked {
+            true => HOOKED_READ * reads(request) + ROUND_TRIP * u32::from(request.wanted.event.blocks),
+            false => STRING * strings.count() as u32,
+        };
         let filter = request.capture.filter.iter().map(|filter| ("when".into(), filter.to_string()));
         Explanation {
             event: request.wanted.event.id,
@@ -66,11 +76,27 @@ pub fn of(
                 .map(|(parameter, captured)| (parameter.name.to_string(), captured.to_string()))
                 .chain(filter)
                 .collect(),
-            engine: "kernel",
-            nanoseconds: costs[0] + costs[1] + STRING * strings.count() as u32,
+            engine: if is_hooked { "inline" } else { "kernel" },
+            nanoseconds: costs[0] + costs[1] + extras,
         }
     };
     requests.iter().map(explain).collect()
+}
+
+/// How many different pointers it follows.
+fn reads(request: &Request) -> u32 {
+    let mut pointers = Vec::new();
+    let mut note = |part| {
+        if let &Fetch::Unary(Code::Load | Code::Measure, ref pointer, ..) = part
+            && **pointer != FRAME
+            && !pointers.contains(&pointer)
+        {
+            pointers.push(pointer);
+        }
+        true
+    };
+    request.fetches().for_each(|fetch| fetch.walk(&mut note));
+    pointers.len() as u32
 }
 
 impl fmt::Display for Captured {
@@ -110,6 +136,7 @@ impl fmt::Display for Fetch {
             Self::Linked(address) => write!(f, "base + {:#x}", address.0),
             Self::OnEntry(value) => write!(f, "on_entry({value})"),
             Self::Entered { register, .. } => write!(f, "on_entry({})", name(*register)),
+            Self::Vector { register, .. } => write!(f, "xmm{register}"),
             Self::Flags => f.write_str("flags"),
             Self::Thread => f.write_str("ids"),
             Self::Unary(Code::Load, address, bytes, offset) => {

@@ -1,4 +1,4 @@
-//! What to compute in the kernel, as a tree, and its translation into a plan's operations.
+//! What to compute where an event happens, as a tree, and its translation into a plan's operations.
 
 use std::collections::BTreeMap;
 
@@ -16,6 +16,11 @@ pub enum Fetch {
     Constant(u64),
     /// As it is at the event: when the function is entered, when it returns, or at a place inside it.
     Register(u8),
+    /// Half of a vector register, likewise. Only the agent can read those.
+    Vector {
+        register: u8,
+        half: u8,
+    },
     /// Where an address of the probed file is in this process.
     Linked(Address),
     /// Computed when the function was entered, and kept for its return.
@@ -94,7 +99,16 @@ impl Fetch {
         matches!(self, Self::Linked(_))
     }
 
-    /// A bit for each register that it reads.
+    pub fn reads_vectors(&self) -> bool {
+        let mut reads = false;
+        self.walk(&mut |part| {
+            reads |= matches!(part, Self::Vector { .. });
+            true
+        });
+        reads
+    }
+
+    /// A bit for each general register that it reads.
     pub fn registers(&self) -> u32 {
         let mut registers = 0;
         self.walk(&mut |part| {
@@ -183,6 +197,9 @@ impl Assembler<'_> {
             }
             Fetch::Linked(address) => self.add(to, RIP, address.0.wrapping_sub(self.site.address.0)),
             Fetch::Constant(value) => _ = self.push(Code::Constant, to, 0, 0, *value),
+            &Fetch::Vector { register, half } => {
+                _ = self.push(Code::Vector, to, register.into(), half.into(), 0)
+            }
             Fetch::Thread => _ = self.push(Code::Thread, to, 0, 0, 0),
             Fetch::Unary(code, operand, right, number) => {
                 let left = self.operand(operand, to, free)?;

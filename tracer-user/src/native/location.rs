@@ -21,8 +21,8 @@ impl Location {
         Self::Unavailable("was optimised out at this point; leave it out, or build with less optimisation")
     }
 
-    pub fn vector_register() -> Self {
-        Self::Unavailable("is a floating-point value in a register, which eBPF cannot read")
+    pub fn vector_register(register: u8) -> Self {
+        Self::Value(Fetch::Vector { register, half: 0 })
     }
 
     /// From the places of a value's words, in order.

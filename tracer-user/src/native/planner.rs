@@ -1,9 +1,10 @@
 //! Decides where the probes go, and what each is to do.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use pltrace_common::plan::{Code, END, KEPT_VALUES, MAX_STEPS, MAX_VALUES, Op};
-use pltrace_monitor::Diagnostic;
+use pltrace_monitor::{Diagnostic, EventId, Span};
 
 use super::capture::{Capture, Captured, Text};
 use super::decode::Layout;
@@ -38,6 +39,19 @@ pub struct Planner {
     pub everywhere: Roles,
     /// The last number under which something is kept in the kernel.
     kept: u32,
+    /// Whether the agent runs its plans, rather than the kernel.
+    is_hooked: bool,
+    /// The sites that the last file was given.
+    pub placed: Vec<Placed>,
+}
+
+pub struct Placed {
+    pub address: Address,
+    pub is_return: bool,
+    pub semaphore: Option<Address>,
+    pub ops: Range<usize>,
+    /// The events that it serves, each with its pattern's place in the spec.
+    pub events: Vec<(EventId, Span)>,
 }
 
 /// By address, and whether the probe is a trampoline's.
@@ -76,6 +90,16 @@ impl Request<'_> {
         ])
     }
 
+    /// Why the kernel cannot serve it.
+    pub fn needs_agent(&self) -> Option<&'static str> {
+        match self.wanted.event.blocks {
+            true => Some("blocks its thread"),
+            false => {
+                self.fetches().any(Fetch::reads_vectors).then_some("has a floating-point value in a register")
+            }
+        }
+    }
+
     /// The entry of its function, if it is that or the function's return.
     fn function(&self) -> Option<Address> {
         matches!(self.spot.kind, SpotKind::Entry { .. }).then_some(self.spot.address)
@@ -98,7 +122,20 @@ impl Request<'_> {
 impl Planner {
     pub fn new(everywhere: Roles) -> Self {
         let plan = Plan { files: Vec::new(), sites: Vec::new(), ops: vec![Op::default()] };
-        Self { plan, layouts: Vec::new(), explanations: Vec::new(), everywhere, kept: 0 }
+        Self {
+            plan,
+            layouts: Vec::new(),
+            explanations: Vec::new(),
+            everywhere,
+            kept: 0,
+            is_hooked: false,
+            placed: Vec::new(),
+        }
+    }
+
+    /// Hooks are never muted, so each plan asks whether it is to run.
+    pub fn for_hooks() -> Self {
+        Self { is_hooked: true, ..Self::new(Roles::MAX) }
     }
 
     fn next_number(&mut self) -> u32 {
@@ -113,6 +150,7 @@ impl Planner {
         requests: &[Request],
         hazard: &dyn Fn() -> Hazard,
     ) -> Vec<Diagnostic> {
+        self.placed.clear();
         let (mut errors, mut entered) = (Vec::new(), BTreeMap::new());
         requests
             .iter()
@@ -133,7 +171,8 @@ impl Planner {
         };
         // A shared `ret` is told apart by the return address, which a trampoline would change.
         let shares_exits = returning().any(|(_, flow)| flow.returns.iter().any(|&(_, is_shared)| is_shared));
-        let calls = returning().map(|(request, flow)| self.call(image, request, flow, !shares_exits, hazard));
+        let calls = returning()
+            .map(|(request, flow)| self.call(image, request, flow, !shares_exits && !self.is_hooked, hazard));
         let calls: Vec<_> = calls.filter_map(|call| call.map_err(|error| errors.push(error)).ok()).collect();
 
         let mut visits = Visits::new();
@@ -175,7 +214,7 @@ impl Planner {
         }
 
         self.plan.files.push(file.file.clone());
-        self.explanations.extend(explanation::of(image, requests, &visits));
+        self.explanations.extend(explanation::of(image, requests, &visits, self.is_hooked));
         for ((_, is_return), mut visit) in visits {
             visit.others.sort_by_key(Task::rank);
             errors.extend(self.add_site(image, &visit, is_return, &entered).err());
@@ -192,7 +231,7 @@ impl Planner {
         may_prefer_trampoline: bool,
         hazard: &dyn Fn() -> Hazard,
     ) -> Result<Call<'r>, Diagnostic> {
-        let is_armed_once = matches!(&request.spot.kind, SpotKind::Entry { loops } if loops.is_empty());
+        let is_armed_once = matches!(&request.spot.kind, SpotKind::Entry { loops, .. } if loops.is_empty());
         let cannot_be_armed = || Hazard::Always("it loops back to its first instruction".into());
         let returns = returns::choose(image, flow, may_prefer_trampoline, if is_armed_once { hazard } else { &cannot_be_armed }).map_err(|reason| {
             let reason = format!("can end in a jump to unknown code, and a return probe could crash the program, since {reason}");
@@ -262,6 +301,7 @@ impl Planner {
             visits.contains_key(&(Address(address), false))
         });
         let site = moved.filter(|site| site.stack_growth == 0 || diverted().next().is_none()).or(first);
+        let site = if self.is_hooked { Some(EntrySite::first(entry)) } else { site };
         let site = site.ok_or_else(|| {
             request
                 .wanted
@@ -298,7 +338,7 @@ impl Planner {
         let semaphore = visit.requests().find_map(|request| {
             if let SpotKind::Usdt { semaphore } = request.spot.kind { semaphore } else { None }
         });
-        let semaphore = semaphore
+        let counter = semaphore
             .map(|address| {
                 image
                     .file_offset(address)
@@ -316,7 +356,7 @@ impl Planner {
             let help = format!(
                 "an event takes at most {MAX_VALUES} values besides strings; simplify `where` and `when`"
             );
-            return Err(request.wanted.error("has too much to compute in the kernel").help(help));
+            return Err(request.wanted.error("has too much to compute where it happens").help(help));
         }
         let kind = match is_return {
             true => SiteKind::Return,
@@ -327,10 +367,19 @@ impl Planner {
             roles,
             file: self.plan.files.len() - 1,
             offset,
-            semaphore,
+            semaphore: counter,
             kind,
             runs_muted,
             first_op: first_op as u32,
+        });
+        let events =
+            visit.requests().map(|request| (request.wanted.event.id, request.wanted.subject().1)).collect();
+        self.placed.push(Placed {
+            address: visit.site.address,
+            is_return,
+            semaphore,
+            ops: first_op..self.plan.ops.len(),
+            events,
         });
         Ok(())
     }

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::{Result, ensure};
 use pltrace_monitor::{Diagnostic, Spec};
 
+use super::agent_plan::AgentPlan;
 use super::capture::Scope;
 use super::dwarf::DebugInfo;
 use super::elf::{Image, Storage};
@@ -20,6 +21,7 @@ use crate::target::{CodeFile, FileIdentity, Roles, Target};
 pub struct Resolver {
     pub spec: Spec,
     pub planner: Planner,
+    pub agent: AgentPlan,
     abilities: Abilities,
     /// By pattern: the roles that raise its event, and whether any file has it.
     patterns: Vec<(Roles, bool)>,
@@ -36,6 +38,8 @@ pub struct Resolution {
     pub present: Vec<usize>,
     /// Why each pattern that no file has had so far was not found.
     pub missing: Vec<(usize, Diagnostic)>,
+    /// Those of them whose library may yet be loaded, each with the roles that could do that.
+    pub loadable: Vec<(usize, Roles)>,
     /// One of the executables has no debug information, and can start other programs.
     pub has_launcher: bool,
 }
@@ -49,12 +53,13 @@ struct Opened<'p, 'a> {
 type Assignments = BTreeMap<FileIdentity, (usize, usize, BTreeMap<usize, Roles>)>;
 
 impl Resolver {
-    pub fn new(spec: &Spec, targets: &[Target], abilities: Abilities) -> Self {
+    pub fn new(spec: &Spec, targets: &[Target], abilities: Abilities, agent: AgentPlan) -> Self {
         let roles =
             |wanted: Wanted| (Target::roles_playing(wanted.event.component.as_deref(), targets), false);
         Self {
             spec: spec.clone(),
             planner: Planner::new(abilities.roles_probed_everywhere(targets)),
+            agent,
             abilities,
             patterns: Wanted::all(spec).into_iter().map(roles).collect(),
             searched: HashMap::new(),
@@ -62,9 +67,13 @@ impl Resolver {
         }
     }
 
-    /// Without any, it only relays.
+    pub fn roles_of(&self, pattern: usize) -> Roles {
+        self.patterns[pattern].0
+    }
+
+    /// Without any, and with no calls to make, it only relays.
     pub fn has_patterns(&self) -> bool {
-        !self.patterns.is_empty()
+        !self.patterns.is_empty() || super::has_calls(&self.spec)
     }
 
     pub fn add(&mut self, mut programs: Vec<Program>) -> Result<Resolution> {
@@ -118,9 +127,25 @@ impl Resolver {
                 )
             };
             resolution.missing.extend((!*is_found).then(|| (position, explain())));
+            let loaders = opened
+                .iter()
+                .filter(|opened| opened.files.iter().any(|(_, image)| image.imports(&["dlopen"])));
+            let is_loaded = |library: &str| {
+                opened.iter().flat_map(|opened| &opened.files).any(|(file, _)| is_file(file, library))
+            };
+            if !*is_found && wanted.library().is_some_and(|library| !is_loaded(&library.text)) {
+                let roles = loaders.fold(0, |all, opened| all | opened.program.roles) & *roles;
+                resolution.loadable.extend((roles != 0).then_some((position, roles)));
+            }
         }
         for Opened { program, files } in &opened {
-            self.watch_loading(program.roles, files);
+            resolution.diagnostics.extend(self.agent.add_calls(&spec, program, files, &storage));
+            match self.agent.has(program.roles) {
+                true => files.iter().for_each(|(file, image)| {
+                    resolution.diagnostics.extend(self.agent.finish_file(image, file))
+                }),
+                false => self.watch_loading(program.roles, files),
+            }
             program
                 .files
                 .iter()
@@ -210,9 +235,17 @@ impl Resolver {
         // This reads the symbols of every loaded file, so it is done once, and only if a return needs it.
         let is_shared =
             !image.is_program() && patterns.values().any(|roles| roles & self.planner.everywhere != 0);
-        let hazard = LazyCell::new(|| returns::hazard(&neighbours, is_shared, self.abilities));
+        let hazard = LazyCell::new(|| returns::kernel_hazard(&neighbours, is_shared, self.abilities));
         resolution.diagnostics.extend(finder.warnings);
-        resolution.diagnostics.extend(self.planner.add_file(image, file, &requests, &|| hazard.clone()));
+        let (hooked, probed) = self.agent.divide(requests, &self.spec, &mut resolution.diagnostics);
+        resolution.diagnostics.extend(self.planner.add_file(image, file, &probed, &|| hazard.clone()));
+        resolution.diagnostics.extend(self.agent.add_file(
+            image,
+            file,
+            &hooked,
+            &neighbours,
+            &mut self.planner.placed,
+        ));
         Ok(())
     }
 

@@ -44,13 +44,18 @@ pub enum Hazard {
 }
 
 /// `images` are all the files of the programs that use the function. With `is_shared`, other programs do too.
-pub fn hazard(images: &[&Image], is_shared: bool, abilities: Abilities) -> Hazard {
+pub fn kernel_hazard(images: &[&Image], is_shared: bool, abilities: Abilities) -> Hazard {
     if is_shared {
         return Hazard::Always("the probe would be in every program that uses the library".into());
     }
     if abilities.filters_return_probes() {
         return Hazard::Always("this kernel lets a seccomp filter kill a program for it".into());
     }
+    hazard(images)
+}
+
+/// That of any change to a return address.
+pub fn hazard(images: &[&Image]) -> Hazard {
     let mut hazard = Hazard::None;
     // The C library defines all of these, and uses none unless it is asked to.
     for image in

@@ -1,6 +1,8 @@
 //! Writes the operations that one site runs, and the layouts of the records that they send.
 
-use pltrace_common::plan::{Code, FIRST_SCRATCH, FIRST_VALUE, IF_FAULTED, IF_NONZERO, IF_ZERO, MAX_VALUES};
+use pltrace_common::plan::{
+    BLOCKS, Code, FIRST_SCRATCH, FIRST_VALUE, IF_FAULTED, IF_NONZERO, IF_ZERO, MAX_VALUES,
+};
 use pltrace_common::record::FEW_VALUES;
 
 use super::capture::{Captured, Text};
@@ -110,11 +112,25 @@ impl<'a> SiteWriter<'a> {
                 }
             });
         }
+        // A function may expect more of a string than its bytes, so a call is given the program's own.
+        let texts_of_calls =
+            request.capture.parameters.iter().enumerate().filter(|_| request.wanted.event.blocks);
+        let addresses = texts_of_calls.filter_map(|(position, captured)| match captured {
+            Captured::Text(Text { address, length: Fetch::Unary(Code::Measure, ..) }) => {
+                Some((position, position_in(&mut words, address)))
+            }
+            _ => None,
+        });
+        let addresses = addresses.collect();
         let call = call.filter(|_| entry_texts > 0).map(|call| (call, position_in(&mut words, &FRAME)));
         let filter = request.capture.filter.as_ref();
         let layout = Layout::Event {
             id: request.wanted.event.id,
             name: request.wanted.event.name.to_string(),
+            roles: request.roles,
+            blocks: request.wanted.event.blocks,
+            denial: request.spot.denial(),
+            addresses,
             parts,
             call,
             filter: filter.map(|_| words.len()),
@@ -159,14 +175,15 @@ impl<'a> SiteWriter<'a> {
             skips.push(self.send(number, text)?);
         }
         let (kind, mut placed) = (self.layouts.len() as u64, (FIRST_VALUE..).zip(words));
+        let waits = if matches!(layout, Layout::Event { blocks: true, .. }) { BLOCKS.into() } else { 0 };
         if count <= FEW_VALUES {
             let slots = placed.map(|(slot, word)| self.assembler.operand(word, slot, FIRST_SCRATCH));
             let slots = slots.chain(filter.map(|_| Ok(filter_slot))).collect::<Result<Vec<_>, _>>()?;
             let sources = slots.into_iter().rfold(0, |sources, slot| sources << 8 | slot as u64);
-            self.assembler.push(Code::EmitFew, 0, 0, 0, sources << 16 | kind);
+            self.assembler.push(Code::EmitFew, waits, 0, 0, sources << 16 | kind);
         } else {
             placed.try_for_each(|(slot, word)| self.assembler.compute(word, slot))?;
-            self.assembler.push(Code::Emit, 0, 0, 0, kind);
+            self.assembler.push(Code::Emit, waits, 0, 0, kind);
         }
         self.layouts.push(layout);
         skips.into_iter().for_each(|skip| self.assembler.land(skip));

@@ -67,7 +67,7 @@ impl<'r> Task<'r> {
     }
 
     pub fn loops(&self) -> Option<&'r [Address]> {
-        if let SpotKind::Entry { loops } = &self.request().spot.kind { Some(loops) } else { None }
+        if let SpotKind::Entry { loops, .. } = &self.request().spot.kind { Some(loops) } else { None }
     }
 
     /// A bit for each register that it reads on entry.

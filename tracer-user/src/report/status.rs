@@ -31,7 +31,7 @@ impl Status {
         status
     }
 
-    pub fn update(&mut self, monitor: &Monitor<Reporter>) {
+    pub fn update(&mut self, monitor: &Monitor<impl pltrace_monitor::Observer>) {
         let elapsed = self.shown.0.elapsed();
         if elapsed >= STATUS_INTERVAL {
             let rate = ((monitor.events() - self.shown.1) as f64 / elapsed.as_secs_f64()).round() as u64;

@@ -12,7 +12,9 @@ use pltrace_monitor::{Printable, Spec};
 pub use self::files::{CodeFile, FileIdentity};
 pub use self::process::Process;
 pub use self::setting::{Root, Setting, through};
+use crate::boundary::Placement;
 use crate::cli::Selection;
+use crate::privileges::Identity;
 
 /// A bit for each set of targets that are monitored alike. A process has those of all that it belongs to.
 pub type Roles = u64;
@@ -30,6 +32,8 @@ pub struct Target {
     pub given_path: Option<PathBuf>,
     /// pltrace started it, and holds it before its first instruction.
     pub is_held: bool,
+    /// Of an executable's processes, only this user's count.
+    pub user: Option<u32>,
 }
 
 impl Target {
@@ -44,6 +48,7 @@ impl Target {
             setting,
             given_path: None,
             is_held: false,
+            user: None,
         })
     }
 
@@ -70,6 +75,7 @@ impl Target {
             setting,
             given_path: Some(path.into()),
             is_held: false,
+            user: None,
         })
     }
 
@@ -77,17 +83,24 @@ impl Target {
         let processes =
             selection.processes.iter().map(|(component, pid)| (component, Self::of_process(*pid)));
         let files = selection.executables.iter().map(|(component, path)| (component, Self::of_file(path)));
+        let user = selection
+            .user
+            .as_deref()
+            .map(Identity::named)
+            .transpose()?
+            .map(|identity| identity.user.uid.as_raw());
+        let placements = Placement::all(spec);
+        let of_calls = placements.iter().map(|placement| placement.side.component.as_deref());
+        let components =
+            Vec::from_iter(spec.events().map(|event| event.component.as_deref()).chain(of_calls));
         let mut targets: Vec<Self> = Vec::new();
         for (component, target) in processes.chain(files) {
-            if let Some(name) = component
-                .as_deref()
-                .filter(|&name| spec.events().all(|event| event.component.as_deref() != Some(name)))
-            {
+            if let Some(name) = component.as_deref().filter(|&name| !components.contains(&Some(name))) {
                 bail!(
                     "no event of the spec belongs to a component `{name}`; an event names its own as in `event@{name}`"
                 );
             }
-            let mut target = Self { component: component.clone(), ..target? };
+            let mut target = Self { component: component.clone(), user, ..target? };
             match targets.iter().find(|known| {
                 known.pid() == target.pid() && known.files[0].identity == target.files[0].identity
             }) {
@@ -110,6 +123,15 @@ impl Target {
 
     pub fn pid(&self) -> Option<u32> {
         self.process.as_ref().map(|process| process.pid)
+    }
+
+    /// Its present processes.
+    pub fn pids(&self) -> std::io::Result<Vec<u32>> {
+        let counts = |&pid: &u32| pid != std::process::id() && Process::is_of(pid, self.user);
+        self.pid().map_or_else(
+            || Ok(Process::all_of(self.files[0].identity)?.into_iter().filter(counts).collect()),
+            |pid| Ok(vec![pid]),
+        )
     }
 
     /// Whether its loader has yet to map its libraries.

@@ -1,13 +1,13 @@
 //! A running process, as `/proc` shows it.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use procfs::process::{MMPermissions, MMapPath};
+use procfs::process::{MMPermissions, MMapPath, Status};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::{CodeFile, FileIdentity, Setting};
@@ -50,6 +50,43 @@ impl Process {
 
     pub fn threads(pid: u32) -> io::Result<Vec<u32>> {
         numbers_in(&format!("/proc/{pid}/task"))
+    }
+
+    pub fn has_thread(pid: u32, thread: u32) -> bool {
+        std::path::Path::new(&format!("/proc/{pid}/task/{thread}")).exists()
+    }
+
+    /// The main thread, unless that has exited first.
+    pub fn living_thread(pid: u32) -> Result<u32> {
+        let others = std::iter::once_with(|| Self::threads(pid).unwrap_or_default()).flatten();
+        let has_program = |thread: &u32| {
+            !std::fs::read_link(format!("/proc/{thread}/exe"))
+                .is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+        };
+        [pid].into_iter().chain(others).find(has_program).context("it is a kernel thread")
+    }
+
+    /// Those of one thread, the oldest first.
+    pub fn children(thread: u32) -> Vec<u32> {
+        let listed =
+            std::fs::read_to_string(format!("/proc/{thread}/task/{thread}/children")).unwrap_or_default();
+        listed.split_whitespace().filter_map(|child| child.parse().ok()).collect()
+    }
+
+    /// A thread's id in its own pid namespace.
+    pub fn id_inside(thread: u32) -> Option<u32> {
+        status(thread)?.nspid?.last().map(|&id| id as u32)
+    }
+
+    /// Whether that user, if there is one, started it.
+    pub fn is_of(pid: u32, user: Option<u32>) -> bool {
+        user.is_none_or(|user| status(pid).is_some_and(|status| status.ruid == user))
+    }
+
+    /// Whether it has been killed, or has exited.
+    pub fn is_dying(pid: u32) -> bool {
+        let is_killed = |status: Status| (status.sigpnd | status.shdpnd) >> (libc::SIGKILL - 1) & 1 == 1;
+        Self::living_thread(pid).ok().and_then(status).is_none_or(is_killed)
     }
 
     pub fn has_exited(&self) -> bool {
@@ -113,12 +150,18 @@ impl Process {
 
 /// The `/proc` folder of one of its threads. The main thread's goes blank if that exits first.
 fn folder(pid: u32) -> Result<PathBuf> {
-    let others = std::iter::once_with(|| Process::threads(pid).unwrap_or_default()).flatten();
-    let mut folders = [pid].into_iter().chain(others).map(|thread| PathBuf::from(format!("/proc/{thread}")));
-    let has_program = |folder: &PathBuf| {
-        !folder.join("exe").read_link().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
-    };
-    folders.find(has_program).context("it is a kernel thread")
+    Ok(format!("/proc/{}", Process::living_thread(pid)?).into())
+}
+
+fn status(thread: u32) -> Option<Status> {
+    procfs::process::Process::new(thread as i32).and_then(|thread| thread.status()).ok()
+}
+
+impl AsFd for Process {
+    /// It becomes readable when the process exits.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.handle.as_fd()
+    }
 }
 
 fn numbers_in(folder: &str) -> io::Result<Vec<u32>> {

@@ -2,6 +2,7 @@
 
 mod attach;
 mod check;
+mod hooks;
 mod java;
 mod probes;
 mod resolve;
@@ -22,6 +23,8 @@ const ROUNDS: usize = 5;
 pub enum Suite {
     /// What an event costs the target, beside bpftrace (needs root)
     Probes,
+    /// The same for inline and blocking events, beside uftrace and Frida (needs root)
+    Hooks,
     /// The same for Java, beside bpftrace and the flight recorder (needs root)
     Java,
     /// Attaching to Redis, idling and detaching, and the same with 500 sites (needs root)
@@ -42,6 +45,7 @@ pub fn run(shell: &Shell, suites: &[Suite]) -> Result<()> {
                 println!("\nSkipped a benchmark of live programs, since it needs root.")
             }
             Suite::Probes => probes::run(shell, &pltrace)?,
+            Suite::Hooks => hooks::run(shell, &pltrace)?,
             Suite::Java => java::run(shell, &pltrace)?,
             Suite::Attach => {
                 attach::run(shell, &pltrace).and_then(|()| resolve::many_sites(shell, &pltrace))?

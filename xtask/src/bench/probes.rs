@@ -87,18 +87,26 @@ fn cost(shell: &Shell, pltrace: &Path, program: &Path, threads: u64, observer: &
             );
             Ok(cost)
         }
-        Bpftrace(kind, action) => {
-            let script = format!("{kind}:{}:work {action}", program.display());
-            let mut tracer = Child::start(
-                Command::from(cmd!(shell, "bpftrace -q -o /dev/null -p {pid} -e {script}"))
-                    .stderr(Stdio::null()),
-            )?;
-            wait_for_probe(&mut target, "1 5000")?;
-            let cost = target.ask(&request)?.parse()?;
-            tracer.interrupt()?;
-            Ok(cost)
-        }
+        &Bpftrace(kind, action) => with_bpftrace(shell, program, threads, (kind, action)),
     }
+}
+
+pub fn with_bpftrace(
+    shell: &Shell,
+    program: &Path,
+    threads: u64,
+    (kind, action): (&str, &str),
+) -> Result<f64> {
+    let mut target = Child::start(&mut cmd!(shell, "{program}").into())?;
+    target.line()?;
+    let (pid, script) = (target.pid(), format!("{kind}:{}:work {action}", program.display()));
+    let mut tracer = Child::start(
+        Command::from(cmd!(shell, "bpftrace -q -o /dev/null -p {pid} -e {script}")).stderr(Stdio::null()),
+    )?;
+    wait_for_probe(&mut target, "1 5000")?;
+    let cost = target.ask(&format!("{threads} {CALLS}"))?.parse()?;
+    tracer.interrupt()?;
+    Ok(cost)
 }
 
 /// bpftrace does not say when its probes are live, but the target can tell: its calls get slow.
@@ -106,7 +114,7 @@ pub fn wait_for_probe(target: &mut Child, request: &str) -> Result<()> {
     let mut slow_rounds = 0;
     for _ in 0..1000 {
         std::thread::sleep(std::time::Duration::from_millis(30));
-        slow_rounds = if target.ask(request)?.parse::<f64>()? > 800.0 { slow_rounds + 1 } else { 0 };
+        slow_rounds = if target.ask(request)?.parse::<f64>()? > 300.0 { slow_rounds + 1 } else { 0 };
         if slow_rounds == 5 {
             return Ok(());
         }

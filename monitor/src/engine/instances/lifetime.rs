@@ -45,7 +45,8 @@ impl Scopes {
             if rows.header(row).serial != 0
                 && (layout.marks.is_empty() || rows.len() > KEPT_IDLE_WHEN_LATE)
                 && state.iter().zip(&layout.initial).all(|(value, initial)| value.is_identical(initial))
-                && history.last_index(row, context.run.index) + (KEPT_IDLE as u64) < context.run.index
+                && history.last_index(row, context.run.index) + (KEPT_IDLE as u64)
+                    < context.run.pending.first().copied().unwrap_or(context.run.index)
             {
                 self.end(scope, row, context.program, context.run);
             }

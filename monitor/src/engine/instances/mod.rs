@@ -4,6 +4,7 @@ mod deaths;
 mod lanes;
 mod lifetime;
 mod lineage;
+mod pausing;
 mod sliced;
 
 use pltrace_evaluator::{Fault, Progress, Trail, Value};
@@ -11,15 +12,16 @@ use smallvec::SmallVec;
 
 use self::lineage::InstanceStore;
 pub(super) use self::lineage::{ancestor, may_have_missed_events};
+pub(super) use self::pausing::Delivery;
 use super::host::{Finding, Occurrence};
 use super::rows::{Key, Row};
 use super::run::{Context, Subject};
 use super::slices::Slices;
 use super::table::Table;
 use super::timers::Due;
-use crate::Indexing;
-use crate::compile::{CompiledRule, Lookup, Program, Route, Selector, Start, Way};
+use crate::compile::{CompiledRule, Lookup, Program, Route, Selector, Start, Target, Way};
 use crate::model::{KeySet, Trigger};
+use crate::{Indexing, PastEvent};
 
 /// Up to this many instances, an event reaches them all, so that their histories are complete.
 pub(super) const FEW: usize = 16;
@@ -57,27 +59,54 @@ impl Scopes {
 
     #[inline(always)]
     pub fn deliver(&mut self, occurrence: &Occurrence, context: &mut Context) {
-        for route in &context.program.routes[occurrence.id.index()] {
-            match &route.way {
-                Way::Direct(lane) => self.deliver_directly(route, lane, occurrence, context),
-                Way::Sliced(lanes) => self.deliver_to_known_slices(route, lanes, occurrence, context),
-                Way::General => self.deliver_generally(route, occurrence, context),
-            }
+        context.program.routes[occurrence.id.index()]
+            .iter()
+            .for_each(|route| self.deliver_by(route, occurrence, context));
+    }
+
+    #[inline(always)]
+    fn deliver_by(&mut self, route: &Route, occurrence: &Occurrence, context: &mut Context) {
+        match &route.way {
+            Way::Direct(lane) => self.deliver_directly(route, lane, occurrence, context),
+            Way::Sliced(lanes) => self.deliver_to_known_slices(route, lanes, occurrence, context),
+            Way::General => self.deliver_generally(route, occurrence, context),
         }
     }
 
     #[inline(never)]
     fn deliver_generally(&mut self, route: &Route, occurrence: &Occurrence, context: &mut Context) {
-        let arguments = occurrence.arguments;
-        let accepts = |rule: &CompiledRule| {
-            unreadable_argument(&rule.trigger, arguments).is_none() && rule.trigger.accepts(arguments)
-        };
-        warn_of_unroutable(route, occurrence, context);
+        let accepts = |rule: &CompiledRule| accepts(rule, occurrence.arguments);
         if self.slices[route.scope].is_some() {
+            warn_of_unroutable(route, occurrence, context);
             return self.deliver_to_slices(route, accepts, occurrence, context);
         }
-        let mut selected = std::mem::take(&mut self.selected);
         let first_new = context.run.last_serial + 1;
+        let selected = self.reach(route, occurrence, context);
+        let may_rest = selected.len() > FEW && route.rules.iter().all(accepts);
+        for &row in &selected {
+            let is_new = self.tables[route.scope].rows.header(row).serial >= first_new;
+            let Some((target, is_only_target)) = self.arrive(route, (row, is_new), occurrence, context)
+            else {
+                continue;
+            };
+            let applies =
+                |rule: &CompiledRule, values: &[Value]| applies(route, rule, values, occurrence.arguments);
+            let trail = self.run_rules((route.scope, row), &route.rules, applies, occurrence, context);
+            if let (Lookup::Group(group), true) =
+                (target.selector.lookup, may_rest && is_only_target && trail.is_inert())
+            {
+                self.tables[route.scope].rest(group, row);
+            }
+        }
+        self.selected = selected;
+    }
+
+    /// Starts the instances that an event starts, and gives those that it reaches, oldest first.
+    #[inline(always)]
+    fn reach(&mut self, route: &Route, occurrence: &Occurrence, context: &mut Context) -> Vec<Row> {
+        let arguments = occurrence.arguments;
+        warn_of_unroutable(route, occurrence, context);
+        let mut selected = std::mem::take(&mut self.selected);
         let mut started = SmallVec::<[(Row, u32); 2]>::new();
         for start in
             route.starts.iter().filter(|start| unreadable_argument(&start.trigger, arguments).is_none())
@@ -87,7 +116,7 @@ impl Scopes {
         selected.clear();
         let table = &self.tables[route.scope];
         for (position, target) in route.targets.iter().enumerate() {
-            if route.rules.iter().any(|rule| rule.target == position && accepts(rule)) {
+            if route.rules.iter().any(|rule| rule.target == position && accepts(rule, arguments)) {
                 table.select(
                     target.selector.lookup,
                     Key::in_arguments(&target.selector.keys, arguments),
@@ -99,48 +128,26 @@ impl Scopes {
         started
             .into_iter()
             .for_each(|(row, shape)| self.record(route.scope, row, shape, occurrence, context));
-        let may_rest = selected.len() > FEW && route.rules.iter().all(accepts);
-        for &row in &selected {
-            let is_new = self.tables[route.scope].rows.header(row).serial >= first_new;
-            self.deliver_to(route, row, (is_new, may_rest), accepts, occurrence, context);
-        }
-        self.selected = selected;
+        selected
     }
 
-    fn deliver_to(
+    /// Puts an event in an instance's history. Gives the way in which it reaches that, and whether there is no other.
+    #[inline(always)]
+    fn arrive<'r>(
         &mut self,
-        route: &Route,
-        row: Row,
-        (is_new, may_rest): (bool, bool),
-        accepts: impl Fn(&CompiledRule) -> bool,
+        route: &'r Route,
+        (row, is_new): (Row, bool),
         occurrence: &Occurrence,
-        context: &mut Context,
-    ) {
-        let agrees = |selector: &Selector, values: &[Value]| {
-            Key::in_arguments(&selector.keys, occurrence.arguments).agrees_with(values)
-        };
+        context: &Context,
+    ) -> Option<(&'r Target, bool)> {
         let values = self.tables[route.scope].rows.values(row);
-        let mut reached = route
-            .targets
-            .iter()
-            .filter(|target| route.targets.len() == 1 || agrees(&target.selector, values));
-        let Some((target, is_only_target)) = reached.next().map(|target| (target, reached.next().is_none()))
-        else {
-            return;
-        };
+        let mut reached =
+            route.targets.iter().filter(|target| agrees(route, target, values, occurrence.arguments));
+        let (target, is_only_target) = (reached.next()?, reached.next().is_none());
         if !is_new {
             self.record(route.scope, row, target.shape, occurrence, context);
         }
-        let applies = |rule: &CompiledRule, values: &[Value]| {
-            accepts(rule)
-                && (route.targets.len() == 1 || agrees(&route.targets[rule.target].selector, values))
-        };
-        let trail = self.run_rules((route.scope, row), &route.rules, applies, occurrence, context);
-        if let (Lookup::Group(group), true) =
-            (target.selector.lookup, may_rest && is_only_target && trail.is_inert())
-        {
-            self.tables[route.scope].rest(group, row);
-        }
+        Some((target, is_only_target))
     }
 
     /// Starts an instance under each enclosing one that agrees with the event and lacks it.
@@ -259,6 +266,8 @@ impl Scopes {
         context: &mut Context,
     ) {
         let (program, table, now) = (context.program, &self.tables[scope], context.run.index);
+        let (latest, event) =
+            (now.max(context.run.overtaken_by), &program.model.events[occurrence.id.index()]);
         let keys = &table.rows.values(row)[..program.scopes[scope].layout.keys];
         let may_have_missed_events =
             may_have_missed_events(&self.tables, program, context.run, (scope, row), rule.reads_state);
@@ -266,7 +275,16 @@ impl Scopes {
             scope,
             keys,
             may_have_missed_events,
-            history: &|| table.history.events(row, program, keys, now),
+            history: &|| {
+                // Later events may have overtaken this one, and even have pushed it out.
+                let mut history = table.history.events(row, program, keys, latest);
+                history.retain(|past| past.index <= now);
+                history.extend(
+                    (history.is_empty() && latest > now)
+                        .then(|| PastEvent::new(event, occurrence.arguments, now, occurrence.stamp)),
+                );
+                history
+            },
         };
         let mut findings = std::mem::take(&mut context.run.results.findings);
         for (finding, doubted) in findings.drain(..) {
@@ -279,6 +297,18 @@ impl Scopes {
             }
         }
         context.run.results.findings = findings;
+    }
+
+    /// Every value that an instance holds, other than as a key.
+    pub fn visit_state(&self, program: &Program, visit: &mut dyn FnMut(&Value)) {
+        for (scope, plan) in program.scopes.iter().enumerate() {
+            let facets = (0..).map_while(|facet| self.slices[scope].as_ref()?.table(facet));
+            for Table { rows, .. } in facets.chain([&self.tables[scope]]) {
+                rows.live()
+                    .flat_map(|row| rows.values(row).iter().skip(plan.layout.keys))
+                    .for_each(&mut *visit);
+            }
+        }
     }
 
     pub fn stands(&self, due: &Due, program: &Program) -> bool {
@@ -310,6 +340,21 @@ fn select<'a>(
     table.select(selector.lookup, Key::in_arguments(&selector.keys, arguments), selected);
     table.oldest_first(selected);
     selected
+}
+
+#[inline(always)]
+fn accepts(rule: &CompiledRule, arguments: &[Value]) -> bool {
+    unreadable_argument(&rule.trigger, arguments).is_none() && rule.trigger.accepts(arguments)
+}
+
+#[inline(always)]
+fn agrees(route: &Route, target: &Target, values: &[Value], arguments: &[Value]) -> bool {
+    route.targets.len() == 1 || Key::in_arguments(&target.selector.keys, arguments).agrees_with(values)
+}
+
+#[inline(always)]
+fn applies(route: &Route, rule: &CompiledRule, values: &[Value], arguments: &[Value]) -> bool {
+    accepts(rule, arguments) && agrees(route, &route.targets[rule.target], values, arguments)
 }
 
 fn unreadable_argument(trigger: &Trigger, arguments: &[Value]) -> Option<Fault> {

@@ -37,7 +37,7 @@ pub struct Text {
 
 impl Text {
     /// A C string, which may fill an array of `room` bytes with no NUL after it.
-    fn terminated(address: Fetch, room: Option<u64>) -> Self {
+    pub fn terminated(address: Fetch, room: Option<u64>) -> Self {
         // An array of one or no elements is the old way to write one that runs past the end of its struct.
         let limit = room.filter(|&room| room > 1).unwrap_or(u64::MAX).min(MAX_STRING_BYTES + 1);
         Self { length: address.clone().unary(Code::Measure, 0, limit), address }
@@ -45,7 +45,7 @@ impl Text {
 }
 
 /// The type of a global that only a symbol tells of.
-const UNTYPED: &str = "a variable without debug information, which needs a cast";
+pub const UNTYPED: &str = "a variable without debug information, which needs a cast";
 
 type Typed<T> = Result<T, Diagnostic>;
 
@@ -59,7 +59,7 @@ pub struct Scope<'a, 's, 'i> {
 }
 
 impl<'a> Scope<'a, '_, '_> {
-    fn operand(&self, Expression { kind, span }: &Expression) -> Typed<Operand<'a>> {
+    pub fn operand(&self, Expression { kind, span }: &Expression) -> Typed<Operand<'a>> {
         match kind {
             ExpressionKind::Literal(value) => {
                 Ok(value.as_int().map_or_else(|| Operand::Literal(value.clone()), Operand::Number))
@@ -78,7 +78,7 @@ impl<'a> Scope<'a, '_, '_> {
         }
     }
 
-    fn name(&self, name: &str, span: Span) -> Typed<Operand<'a>> {
+    pub fn name(&self, name: &str, span: Span) -> Typed<Operand<'a>> {
         if let Some((_, operand)) = self.names.iter().find(|(known, _)| *known == name) {
             return Ok(operand.clone());
         }

@@ -11,6 +11,8 @@ use crate::native::location::Location;
 /// All that one source of an event takes from a call.
 pub struct Capture {
     pub parameters: Vec<Captured>,
+    /// By parameter, its C type as it is written.
+    pub types: Vec<Option<String>>,
     /// The event is dropped if this is zero.
     pub filter: Option<Fetch>,
 }
@@ -84,10 +86,17 @@ impl<'a, 's> Scope<'a, 's, '_> {
             .filter
             .as_ref()
             .and_then(|filter| self.condition(filter).map_err(|error| errors.push(error)).ok());
-        if errors.is_empty() { Ok(Capture { parameters, filter }) } else { Err(errors) }
+        let written = |(_, operand): &(_, Operand)| match operand {
+            Operand::C(_, CType::Array { element, .. }) => Some(format!("{element} *")),
+            Operand::C(Location::Memory(_), record @ CType::Record(_)) => Some(format!("{record} *")),
+            Operand::C(_, value_type) => Some(value_type.to_string()),
+            _ => None,
+        };
+        let types = of_event.names.iter().map(written).collect();
+        if errors.is_empty() { Ok(Capture { parameters, types, filter }) } else { Err(errors) }
     }
 
-    fn convert(
+    pub fn convert(
         &self,
         operand: &Operand<'a>,
         parameter: &Parameter,

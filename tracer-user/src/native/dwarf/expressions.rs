@@ -8,6 +8,7 @@ use super::{Entry, Point, Reader};
 use crate::native::elf::Address;
 use crate::native::fetch::Fetch;
 use crate::native::location::Location;
+use crate::native::x86_64::abi::IN_X87;
 
 /// Longer expressions would not fit a plan, and copying their operands could take exponential room.
 const MAX_OPERATIONS: usize = 24;
@@ -48,7 +49,7 @@ impl<'a> Entry<'a> {
             | [Operation::ParameterRef { .. }, ..] => Location::optimised_out(),
             [.., Operation::TLS] => Location::Unavailable("is thread-local, which pltrace cannot read"),
             [Operation::Register { register }] => {
-                general(*register).map_or_else(Location::vector_register, Location::Value)
+                general(*register).or_else(|| vector(*register)).map_or(IN_X87, Location::Value)
             }
             [Operation::ImplicitValue { data }] if data.len() <= 8 => Location::Value(Fetch::Constant(
                 data.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)),
@@ -118,6 +119,11 @@ impl<'a> Entry<'a> {
 
 fn general(register: Register) -> Option<Fetch> {
     (register.0 < RIP.into()).then_some(Fetch::Register(register.0 as u8))
+}
+
+fn vector(register: Register) -> Option<Fetch> {
+    let register = register.0.checked_sub(gimli::X86_64::XMM0.0).filter(|&number| number < 16)? as u8;
+    Some(Fetch::Vector { register, half: 0 })
 }
 
 fn frame_base(point: &Point) -> Option<Fetch> {

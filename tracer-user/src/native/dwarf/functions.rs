@@ -93,6 +93,14 @@ impl<'a> Definition<'a> {
         names.into_iter().any(|name| self.0.own(name).is_some()) && self.is_from_llvm()
     }
 
+    /// gcc renames a function whose convention it changes, but not one in which it assumes what its callers pass.
+    pub fn may_assume_its_arguments(self) -> bool {
+        let flags = self.0.root().text(gimli::DW_AT_producer).unwrap_or_default().split(' ');
+        !self.is_external()
+            && (self.is_optimised()
+                || flags.rev().find(|flag| flag.starts_with("-O")).is_some_and(|level| level != "-O0"))
+    }
+
     /// Whether the compiler may have moved or dropped its code. Unoptimised code keeps all variables on the stack.
     pub fn is_optimised(self) -> bool {
         let host = self.callers().first().copied().unwrap_or(self);

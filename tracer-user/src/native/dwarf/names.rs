@@ -2,7 +2,7 @@
 
 use gimli::{AttributeValue, DwTag, Operation};
 
-use super::{DebugInfo, Entry, MAX_HOPS, Reader, Record};
+use super::{DebugInfo, Definition, Entry, MAX_HOPS, Reader, Record};
 use crate::native::ctype::CType;
 use crate::native::elf::Address;
 
@@ -54,6 +54,12 @@ impl<'a> DebugInfo<'a> {
         definitions
             .all(|other| other.number(gimli::DW_AT_byte_size) == first.number(gimli::DW_AT_byte_size))
             .then_some(first)
+    }
+
+    /// How a caller has declared a function that is defined elsewhere.
+    pub fn declaration(&'a self, name: &str) -> Option<Definition<'a>> {
+        let is_full = |entry: &Entry| entry.is_declaration() && entry.own(gimli::DW_AT_prototyped).is_some();
+        self.named(name, &[gimli::DW_TAG_subprogram]).find(is_full).map(Definition)
     }
 
     pub fn type_named(&'a self, name: &str) -> Option<CType<'a>> {

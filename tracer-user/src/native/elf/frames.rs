@@ -3,19 +3,44 @@
 use std::ops::Range;
 
 use gimli::{
-    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, FrameDescriptionEntry, LittleEndian, UnwindContext,
-    UnwindSection,
+    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, FrameDescriptionEntry, LittleEndian, Reader as _,
+    UnwindContext, UnwindSection,
 };
 use object::{Object, ObjectSection};
 use pltrace_common::x86_64::{RIP, RSP};
 
-use super::Image;
+use super::{Address, Image};
 use crate::native::dwarf::Reader;
 use crate::native::fetch::Fetch;
 
 impl<'a> Image<'a> {
     pub(super) fn unwound_extent(&self, address: u64) -> Option<Range<u64>> {
         self.unwind_entry(address).map(|(entry, ..)| entry.initial_address()..entry.end_address())
+    }
+
+    /// Where exceptions are caught in the piece of code that starts here, by the Itanium C++ ABI's table of call sites.
+    pub fn landing_pads(&self, start: u64) -> Vec<u64> {
+        let mut pads = Vec::new();
+        let mut read = || {
+            let table = self.unwind_entry(start)?.0.lsda()?.direct().ok()?;
+            let mut reader =
+                Reader::new(self.elf.data().get(self.file_offset(Address(table))? as usize..)?, LittleEndian);
+            (reader.read_u8().ok()? == gimli::DW_EH_PE_omit.0).then_some(())?;
+            (reader.read_u8().ok()? != gimli::DW_EH_PE_omit.0).then(|| reader.read_uleb128());
+            let (encoding, length) = (reader.read_u8().ok()?, reader.read_uleb128().ok()?);
+            reader.truncate(length as usize).ok()?;
+            loop {
+                let mut number = || match encoding == gimli::DW_EH_PE_uleb128.0 {
+                    true => reader.read_uleb128().ok(),
+                    false => reader.read_u32().ok().map(u64::from),
+                };
+                let (_, _, pad) = (number()?, number()?, number()?);
+                pads.push(start.wrapping_add(pad));
+                reader.read_uleb128().ok()?;
+            }
+        };
+        let _ends: Option<()> = read();
+        pads
     }
 
     /// Whether the function still has something on the stack at this address.

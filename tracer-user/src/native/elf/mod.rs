@@ -115,6 +115,36 @@ impl<'a> Image<'a> {
         code.any(|section| address.wrapping_sub(section.address()) < section.size())
     }
 
+    pub fn end_of_section(&self, address: u64) -> Option<u64> {
+        let mut loaded = self.elf.sections().filter(|section| section.address() != 0);
+        loaded
+            .find(|section| address.wrapping_sub(section.address()) < section.size())
+            .map(|section| section.address() + section.size())
+    }
+
+    /// Whether the address is in a gap after a section of code, or in what is left of the code's last page.
+    pub fn is_spare(&self, address: u64) -> bool {
+        self.end_of_section(address).is_none() && self.code_bytes(&(address..address + 1)).is_some()
+    }
+
+    /// Those that are mapped as code, which is done in whole pages.
+    pub fn code_bytes(&self, range: &Range<u64>) -> Option<&'a [u8]> {
+        let mut code = self.elf.segments().filter(|segment| segment.permissions().executable());
+        code.find_map(|segment| {
+            let ((start, length), within) =
+                (segment.file_range(), range.start.checked_sub(segment.address())?);
+            let pages = self
+                .elf
+                .data()
+                .get(start as usize..)?
+                .get(..(start.checked_add(length)?.checked_next_multiple_of(4096)? - start) as usize);
+            pages
+                .or_else(|| segment.data().ok())?
+                .get(within as usize..)?
+                .get(..(range.end - range.start) as usize)
+        })
+    }
+
     /// The piece of code around an address: a function, or a part of one that the compiler moved away.
     pub fn extent(&self, address: u64) -> Option<Range<u64>> {
         self.unwound_extent(address).or_else(|| self.function_around(address).map(Symbol::range))

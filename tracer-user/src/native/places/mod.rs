@@ -14,6 +14,7 @@ use pltrace_monitor::ast::Pattern;
 pub use self::function::is_source_file;
 pub use self::usdt::usdt_type;
 use super::capture::Operand;
+use super::denial::Denial;
 use super::dwarf::{DebugInfo, Definition};
 use super::elf::{Address, Image};
 use super::x86_64::stores::PendingStores;
@@ -32,6 +33,7 @@ pub enum SpotKind {
     /// A function's first instruction, with the jumps that lead there without being calls.
     Entry {
         loops: Vec<Address>,
+        denial: Denial,
     },
     /// Anywhere else. Events at one address go by their rank, and then as they are declared.
     Inside {
@@ -41,6 +43,12 @@ pub enum SpotKind {
     Usdt {
         semaphore: Option<Address>,
     },
+}
+
+impl Spot {
+    pub fn denial(&self) -> Denial {
+        if let SpotKind::Entry { denial, .. } = self.kind { denial } else { Denial::NO_CALL }
+    }
 }
 
 pub struct Place<'a> {

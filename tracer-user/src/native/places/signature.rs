@@ -7,8 +7,10 @@ use pltrace_monitor::{Diagnostic, plural};
 
 use super::function::Copy;
 use super::{Alternatives, Finder, Place, Spot, SpotKind};
+use crate::native::calls::Passing;
 use crate::native::capture::Operand;
 use crate::native::ctype::CType;
+use crate::native::denial::Denial;
 use crate::native::dwarf::{Definition, Entry, Parameter};
 use crate::native::elf::names;
 use crate::native::fetch::Fetch;
@@ -66,10 +68,20 @@ impl<'a> Finder<'a, '_> {
         names.extend(
             pattern.returning.iter().filter_map(|argument| self.name(argument, result.clone(), &result_type)),
         );
+        let denial = match copy.definition {
+            _ if pattern.returning.is_some() => {
+                Denial::Impossible("the call has run by the time that it returns")
+            }
+            Some(_) => Denial::of(&result_type, &result),
+            None => Denial::Value(Passing::Untyped),
+        };
         let suffix = copy.symbol.name.find('.').map_or("", |start| &copy.symbol.name[start..]);
         let description = format!("the entry of {}{suffix}", names::in_full(copy.symbol.name));
-        let spot =
-            Spot { address: copy.entry, kind: SpotKind::Entry { loops: copy.loops.clone() }, description };
+        let spot = Spot {
+            address: copy.entry,
+            kind: SpotKind::Entry { loops: copy.loops.clone(), denial },
+            description,
+        };
         Ok(vec![Place { spot, function: copy.definition, names }])
     }
 
@@ -231,6 +243,7 @@ impl<'a> Finder<'a, '_> {
 fn is_filled_by_callers(location: &Location) -> bool {
     match location {
         Location::Value(Fetch::Register(register)) => abi::ARGUMENT_REGISTERS.contains(register),
+        Location::Value(Fetch::Vector { register, .. }) => *register < 8,
         Location::Value(fetch) => fetch.is_fixed(),
         Location::Pieces(pieces) => pieces.iter().all(|(_, piece)| is_filled_by_callers(piece)),
         _ => false,

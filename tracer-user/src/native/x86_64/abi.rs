@@ -7,7 +7,10 @@ use crate::native::fetch::Fetch;
 use crate::native::location::Location;
 
 pub const ARGUMENT_REGISTERS: [u8; 6] = [RDI, RSI, RDX, RCX, R8, R9];
-const VECTOR_REGISTERS: usize = 8;
+const VECTOR_REGISTERS: u8 = 8;
+
+pub const IN_X87: Location =
+    Location::Unavailable("is in an x87 or AVX-512 register, which pltrace cannot read");
 
 const UNKNOWN: Location =
     Location::Unavailable("has, or follows, a type whose place in a call pltrace cannot work out");
@@ -75,12 +78,17 @@ fn classify(value_type: &CType) -> Option<(Passing, u64)> {
     Some((Passing::Registers(classes.collect()), alignment))
 }
 
-fn in_registers(value_type: &CType, classes: &[Class], integers: &mut impl Iterator<Item = u8>) -> Location {
+fn in_registers(
+    value_type: &CType,
+    classes: &[Class],
+    integers: &mut impl Iterator<Item = u8>,
+    vectors: &mut impl Iterator<Item = u8>,
+) -> Location {
     let piece = |&class: &Class| match class {
         Class::Integer => {
             integers.next().map_or(UNKNOWN, |register| Location::Value(Fetch::Register(register)))
         }
-        Class::Vector => Location::vector_register(),
+        Class::Vector => vectors.next().map_or(UNKNOWN, Location::vector_register),
     };
     let mut pieces: Vec<_> = classes.iter().map(piece).collect();
     if matches!(value_type, CType::Record(_)) || pieces.len() != 1 {
@@ -105,7 +113,7 @@ fn returns_in_memory(result: &CType) -> Option<bool> {
 pub fn arguments(result: &CType, parameters: &[CType]) -> Vec<Location> {
     let hidden = returns_in_memory(result);
     let mut integers = ARGUMENT_REGISTERS.into_iter().skip(hidden.unwrap_or_default().into());
-    let (mut vectors, mut stack, mut is_known) = (VECTOR_REGISTERS, 0u64, hidden.is_some());
+    let (mut vectors, mut stack, mut is_known) = (0..VECTOR_REGISTERS, 0u64, hidden.is_some());
     let locate = |parameter: &CType| {
         let classified = classify(parameter).filter(|_| is_known);
         is_known = classified.is_some();
@@ -119,9 +127,8 @@ pub fn arguments(result: &CType, parameters: &[CType]) -> Vec<Location> {
         }
         if let Passing::Registers(classes) = passing {
             let needed_vectors = classes.iter().filter(|&&class| class == Class::Vector).count();
-            if needed_vectors <= vectors && classes.len() - needed_vectors <= integers.len() {
-                vectors -= needed_vectors;
-                return in_registers(parameter, &classes, &mut integers);
+            if needed_vectors <= vectors.len() && classes.len() - needed_vectors <= integers.len() {
+                return in_registers(parameter, &classes, &mut integers, &mut vectors);
             }
         }
         let start = stack.next_multiple_of(alignment);
@@ -138,9 +145,9 @@ pub fn result(result: &CType) -> Location {
         (CType::Void, ..) => Location::Unavailable("does not exist: the function returns nothing"),
         (_, Some(true), _) => Location::Memory(Fetch::Register(RAX)),
         (_, _, Some((Passing::Registers(classes), _))) => {
-            in_registers(result, &classes, &mut [RAX, RDX].into_iter())
+            in_registers(result, &classes, &mut [RAX, RDX].into_iter(), &mut (0..2))
         }
-        (_, Some(false), _) => Location::vector_register(),
+        (_, Some(false), _) => IN_X87,
         _ => UNKNOWN,
     }
 }

@@ -24,7 +24,7 @@ fn pairs_of(pairs: &BTreeSet<(u64, u64)>, first: u64) -> impl Iterator<Item = u6
     pairs.range((first, 0)..=(first, u64::MAX)).map(|&(_, second)| second)
 }
 
-fn falls_through(instruction: &Instruction) -> bool {
+pub fn falls_through(instruction: &Instruction) -> bool {
     use FlowControl::*;
     !matches!(instruction.flow_control(), UnconditionalBranch | IndirectBranch | Return | Exception)
 }
@@ -130,7 +130,7 @@ fn search(mut open: Vec<u64>, next: impl Fn(u64) -> Vec<u64>) -> BTreeSet<u64> {
 }
 
 /// Where a `switch` leads, if this instruction names its table: of offsets from the table, or of addresses.
-fn table_targets(image: &Image, instruction: &Instruction) -> impl Iterator<Item = u64> {
+pub fn table_targets(image: &Image, instruction: &Instruction) -> impl Iterator<Item = u64> {
     let table = instruction.memory_displacement64();
     let is_relative = instruction.mnemonic() == Mnemonic::Lea && instruction.is_ip_rel_memory_operand();
     let is_absolute = instruction.memory_base() == Register::None && instruction.memory_index_scale() == 8;

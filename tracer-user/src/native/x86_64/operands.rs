@@ -11,8 +11,8 @@ const STEMS: [&str; 8] = ["a", "d", "c", "b", "si", "di", "bp", "sp"];
 
 /// `symbol` finds a global that the operand names.
 pub fn parse(text: &str, symbol: &dyn Fn(&str) -> Option<Address>) -> Option<Location> {
-    if text.starts_with("%xmm") {
-        return Some(Location::vector_register());
+    if let Some(number) = text.strip_prefix("%xmm") {
+        return number.parse().ok().map(Location::vector_register);
     }
     if let Some(constant) = text.strip_prefix('$') {
         return sum(constant, symbol).map(Location::Value);

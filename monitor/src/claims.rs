@@ -1,0 +1,173 @@
+//! Which events can overtake each other without changing a verdict: those of which neither changes what the other uses.
+
+use std::collections::HashSet;
+
+use pltrace_evaluator::Value;
+use smallvec::SmallVec;
+
+use crate::model::{KeyPattern, KeySet, Model, ScopeKind, VariableId};
+use crate::usage::Usage;
+use crate::{Event, EventId, Spec};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Resource {
+    /// Which instances a scope has.
+    Instances(usize),
+    Variable(VariableId),
+}
+
+/// What an event may touch, in the instances that agree with it on some keys.
+#[derive(Clone, Copy, PartialEq)]
+struct Touch {
+    resource: Resource,
+    keys: KeyPattern,
+    writes: bool,
+}
+
+/// By event, all that it can touch, itself or through the events that it emits and the clocks that it starts.
+pub struct Dependencies {
+    touches: Vec<Vec<Touch>>,
+    timers: Vec<EventId>,
+}
+
+/// What some events may touch.
+#[derive(Default)]
+pub struct Claims(Vec<Claim>);
+
+#[derive(Clone, PartialEq)]
+struct Claim {
+    resource: Resource,
+    named: KeySet,
+    /// By key. Those that are not named are null.
+    values: SmallVec<[Value; 2]>,
+    writes: bool,
+}
+
+impl Dependencies {
+    pub fn of(spec: &Spec) -> Self {
+        let model = &*spec.model;
+        let of_event = |event: EventId| {
+            let mut touches = Vec::new();
+            collect(model, event, None, &mut HashSet::new(), &mut touches);
+            touches
+        };
+        Self {
+            touches: model.events.iter().map(|event| of_event(event.id)).collect(),
+            timers: model.timers.iter().map(|timer| timer.event).collect(),
+        }
+    }
+
+    pub fn of_event(&self, event: &Event) -> Claims {
+        let claim = |&Touch { resource, keys: KeyPattern { named, arguments }, writes }: &Touch| {
+            let value = |key| {
+                if named.has(key) {
+                    event.arguments[usize::from(arguments[key])].clone()
+                } else {
+                    Value::Null
+                }
+            };
+            Claim {
+                resource,
+                named,
+                values: (0..named.iter().last().map_or(0, |last| last + 1)).map(value).collect(),
+                writes,
+            }
+        };
+        Claims(self.touches[event.id.index()].iter().map(claim).collect())
+    }
+
+    /// Those of any clock that fires.
+    pub fn of_time(&self) -> Claims {
+        let claim = |&Touch { resource, writes, .. }: &Touch| Claim {
+            resource,
+            named: KeySet::default(),
+            values: SmallVec::new(),
+            writes,
+        };
+        Claims(self.timers.iter().flat_map(|timer| &self.touches[timer.index()]).map(claim).collect())
+    }
+}
+
+/// `known` is what the first event says of the keys, if this is a later one.
+fn collect(
+    model: &Model,
+    event: EventId,
+    known: Option<KeyPattern>,
+    seen: &mut HashSet<EventId>,
+    touches: &mut Vec<Touch>,
+) {
+    let mut later = Vec::new();
+    for (id, scope) in model.scopes.iter().enumerate() {
+        let is_sliced = matches!(scope.kind, ScopeKind::Sliced);
+        let mut touch = |resource, keys: KeyPattern, writes| {
+            let (Resource::Instances(owner) | Resource::Variable(VariableId { scope: owner, .. })) = resource;
+            let is_shared = matches!(model.scopes[owner].kind, ScopeKind::Sliced);
+            let told_apart = if is_shared {
+                KeySet::first(model.scopes[owner].outer_keys)
+            } else {
+                model.scopes[owner].all_keys()
+            };
+            let touch = Touch { resource, keys: known.unwrap_or(keys).on(told_apart), writes };
+            touches.extend((!touches.contains(&touch)).then_some(touch));
+        };
+        for trigger in scope.triggers().filter(|trigger| trigger.event == event) {
+            let starts = matches!(&scope.kind, ScopeKind::Upon(start) if start.event == event);
+            touch(Resource::Instances(id), trigger.keys, starts || is_sliced);
+            // An inner `upon`, or a rule that omits a key, finds the instances that a `foreach` has started.
+            for outer in std::iter::successors(Some(id), |&scope| model.scopes[scope].parent) {
+                let is_visited = matches!(model.scopes[outer].kind, ScopeKind::Foreach)
+                    && !trigger.keys.named.covers(model.scopes[outer].all_keys());
+                touch(Resource::Instances(outer), trigger.keys, is_visited);
+            }
+        }
+        for rule in scope.rules.iter().filter(|rule| rule.trigger.event == event) {
+            let (usage, keys) = (Usage::of(&rule.body), rule.trigger.keys);
+            touch(Resource::Instances(id), keys, usage.ends);
+            usage.reads.iter().for_each(|&variable| touch(Resource::Variable(variable), keys, false));
+            for &(variable, _) in &usage.writes {
+                touch(Resource::Variable(variable), keys, true);
+                // A clock's event carries the keys of its instance.
+                let own = known.unwrap_or(keys).on(model.scopes[variable.scope].all_keys());
+                later.extend(
+                    model
+                        .timers
+                        .iter()
+                        .filter(|timer| timer.clock == variable)
+                        .map(|timer| (timer.event, own)),
+                );
+            }
+            later.extend(usage.emits.into_iter().map(|emitted| (emitted, KeyPattern::default())));
+        }
+    }
+    for (event, keys) in later {
+        // Beyond the first step the keys are given up, so that each event is looked at only once.
+        let keys = if known.is_none() { keys } else { KeyPattern::default() };
+        if !keys.named.is_empty() || seen.insert(event) {
+            collect(model, event, Some(keys), seen, touches);
+        }
+    }
+}
+
+impl Claims {
+    pub fn conflict(&self, other: &Self) -> bool {
+        let clash = |left: &Claim, right: &Claim| {
+            let differs = |key: usize| left.values[key] != right.values[key];
+            left.resource == right.resource
+                && (left.writes || right.writes)
+                && !left.named.among(right.named).iter().any(differs)
+        };
+        self.0.iter().any(|left| other.0.iter().any(|right| clash(left, right)))
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        other.0.iter().for_each(|claim| self.0.extend((!self.0.contains(claim)).then(|| claim.clone())));
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}

@@ -1,0 +1,221 @@
+//! Blocking events, enforcement and system-side bodies in a JVM, and calls between it and native code.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Command, Stdio};
+
+use libtest_mimic::Trial;
+use nix::sys::signal::Signal;
+
+use super::{Java, VERSIONS};
+use crate::attaching::setup;
+use crate::harness::{Process, assert_refused, free_port, pltrace, project, wait_until};
+use crate::{Needs, trial, trials};
+
+pub fn trials() -> Vec<Trial> {
+    let mut trials = trials![Needs::Java;
+        a_slow_call_holds_up_only_its_instance,
+        a_stored_object_stays_alive_and_a_key_does_not,
+        a_native_event_asks_a_jvm_and_the_reverse,
+        a_suspended_jvm_is_ready_for_a_debugger,
+        failures_are_named,
+    ];
+    for version in VERSIONS {
+        trials.push(trial(
+            format!("java::boundary::calls_are_denied_on_the_programs_word (JDK {version})"),
+            Needs::Java,
+            move || calls_are_denied_on_the_programs_word(version),
+        ));
+    }
+    trials
+}
+
+const PAY: &str = "events { pay(customer, cents) = { Customer customer.pay(cents) } }";
+
+fn open(version: u32, rules: &str) -> (Java, Process, Process) {
+    let java = Java::with_target(version, "Shop");
+    let shop = java.start("Shop");
+    let monitor = Process::attach(
+        shop.pid(),
+        &java.spec(&format!("{PAY} {rules}")),
+        &["--time-limit=60s".as_ref(), "--assume-fresh".as_ref()],
+    );
+    (java, shop, monitor)
+}
+
+fn calls_are_denied_on_the_programs_word(version: u32) {
+    let rules = r#"
+        events {
+          leave(customer) = { Customer customer.leave() }  discount(customer) = { Customer customer.discount(_) }
+          greeting(customer) = { Customer customer.greeting() }  rank(customer) = { Customer customer.rank() }
+          checked() = { Customer c.isGreylisted() }
+        }
+        conditions { systemSide {
+          grey(customer) = { customer.isGreylisted() }
+          kinds(customer, cents) = { "" + Shop.kind(cents) + Shop.kind(5000000000) + Shop.kind(customer) + Shop.kind("x") + Shop.BLOCKED.get((Long) 1) }
+          doubled(customer, cents) = java {
+            import java.util.function.LongSupplier;
+            LongSupplier twice = () -> 2 * cents + customer.paid;
+            return twice.getAsLong();
+          }
+        } }
+        actions { systemSide { strike(customer) = { customer.strikes += 2; Shop.checks := Shop.checks + 10; } } }
+        foreach (customer) {
+          state { boolean isRefused; }
+          rules {
+            pay \ cents > 10 && grey(customer) -> isRefused := true, deny(false);
+            pay \ cents == 7 -> strike(customer), log("{kinds(customer, cents)} {doubled(customer, cents)}");
+            pay \ cents > 99 && !isRefused -> throw("SecurityException", "{cents} is too much");
+            leave \ isRefused -> deny();
+            discount \ isRefused -> deny(0.5);
+            greeting \ isRefused -> deny("né");
+            rank \ isRefused -> deny(9);
+          }
+        }
+        rules { checked -> violation("a call of pltrace's raised an event"); }"#;
+    let (_java, mut shop, mut monitor) = open(version, rules);
+    let script = [
+        ("pay bob 5", "true -1 2.0 hello 0 0"),
+        ("pay ann 50", "true -1 2.0 hello 0 1"),
+        ("pay bob 50", "false 0 0.5 né 9 2"),
+        ("pay ann 7", "true -1 2.0 hello 2 12"),
+        ("pay ann 100", "java.lang.SecurityException: 100 is too much"),
+    ];
+    let answers = script.map(|(command, _)| shop.ask(command));
+    let report = monitor.interrupt();
+    assert_eq!(
+        (report.status, report.messages("warning"), report.messages("log")),
+        (Some(0), vec![], vec!["intlongobjecttextone 14"])
+    );
+    assert_eq!(answers, script.map(|(_, answer)| answer));
+    assert_eq!(
+        (shop.ask("pay bob 100"), shop.finish()),
+        ("true -1 2.0 hello 0 13".into(), (Some(0), String::new()))
+    );
+}
+
+fn a_slow_call_holds_up_only_its_instance() {
+    let rules = r#"conditions { systemSide { cleared(customer) = { customer.isCleared() } } }
+        foreach (customer) { state { int times; } rules { pay \ times == 0 && cleared(customer) -> times++, log(customer.name); } }"#;
+    let (_java, mut shop, mut monitor) = open(21, rules);
+    shop.send("start slow 1\n");
+    (0..3).for_each(|_| _ = shop.ask("pay ann 1"));
+    shop.ask("release");
+    assert_eq!(monitor.interrupt().messages("log"), ["ann", "ann", "ann", "slow"]);
+}
+
+fn a_stored_object_stays_alive_and_a_key_does_not() {
+    let rules = r#"events { visit(customer) = { Shop.visit(customer) } }
+        state { object last; }
+        conditions { systemSide { grey(customer) = { customer.isGreylisted() } } }
+        foreach (customer) { state { int visits; } rules { visit -> visits++; } }
+        rules { visit \ customer.name == "bob" -> last := customer; pay -> log("{grey(last)}"), last := null; }"#;
+    let (_java, mut shop, mut monitor) = open(17, rules);
+    shop.ask("visit ann");
+    wait_until("a key has been collected", || shop.ask("collect") == "collected");
+    shop.ask("visit bob");
+    std::thread::sleep(std::time::Duration::from_millis(1500));
+    assert_eq!(shop.ask("collect"), "alive");
+    shop.ask("pay ann 1");
+    wait_until("it is no longer stored", || shop.ask("collect") == "collected");
+    assert_eq!(monitor.interrupt().messages("log"), ["true"]);
+}
+
+fn a_native_event_asks_a_jvm_and_the_reverse() {
+    let rules = r#"events { event@worker work(round) = { work(round) }  event@shop pay(cents) = { Customer c.pay(cents) } }
+        conditions {
+          systemSide@shop { blocked(round) = { Shop.BLOCKED.containsKey((Long) round) } }
+          systemSide@library threadSafe { banned(number) = { is_banned(&members[number]) } }
+        }
+        rules { work \ blocked(round) -> log("work {round}"), deny(0); pay \ banned(cents) -> deny(false); }"#;
+    let (mut worker, java) = (setup(rules), Java::with_target(17, "Shop"));
+    let (mut shop, library) = (
+        java.start("Shop"),
+        Process::calls(&worker.scratch.compile(&project("tests/targets/library.c"), "gcc -g -O2")),
+    );
+    let targets = [("worker", &worker.target), ("shop", &shop), ("library", &library)]
+        .map(|(name, process)| format!("--pid={name}={}", process.pid()));
+    for engine in ["--engine=auto", "--engine=inline"] {
+        let mut monitor = Process::ready(
+            pltrace().args(["attach", "--format=json", engine, "--spec"]).arg(&worker.spec).args(&targets),
+        );
+        worker.target.call(3, 3);
+        assert_eq!(
+            ["pay ann 1", "pay ann 2"].map(|command| shop.ask(command).starts_with("true")),
+            [false, true]
+        );
+        let report = monitor.interrupt();
+        assert_eq!((report.status, report.messages("log")), (Some(0), vec!["work 1"; 3]));
+    }
+}
+
+fn a_suspended_jvm_is_ready_for_a_debugger() {
+    let (java, mut shop, mut monitor) = open(17, "rules { pay \\ cents > 9 -> suspend; }");
+    shop.send("pay ann 10\n");
+    wait_until("it has stopped", || shop.state() == 'T');
+    shop.signal(Signal::SIGCONT);
+    assert!(shop.line().starts_with("true"));
+    assert_eq!(monitor.interrupt().status, Some(0));
+
+    // JDWP's own agent does not pass the checks of JNI.
+    let address = format!("127.0.0.1:{}", free_port());
+    let mut shop = java.start(&format!(
+        "-XX:-CheckJNICalls -agentlib:jdwp=transport=dt_socket,server=y,suspend=n,quiet=y,address={address} Shop"
+    ));
+    let spec = java.spec(&format!(r#"{PAY} rules {{ pay \ cents > 9 -> log("caught"), suspend; }}"#));
+    let mut monitor = Process::attach(shop.pid(), &spec, &[]);
+    shop.send("pay ann 10\n");
+    monitor.line();
+    let mut jdb = Command::new(java.tool("jdb"))
+        .args(["-attach", &address])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let (mut input, output) = (jdb.stdin.take().unwrap(), BufReader::new(jdb.stdout.take().unwrap()));
+    input.write_all(b"suspend\nwhere all\n").unwrap();
+    let mut lines = output.lines().map(Result::unwrap);
+    assert!(lines.by_ref().any(|line| line.contains("Shop$Customer.pay")));
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    input.write_all(b"resume\n").unwrap();
+    assert!(shop.line().starts_with("true"));
+    _ = (jdb.kill(), jdb.wait());
+    assert_eq!(monitor.interrupt().status, Some(0));
+}
+
+fn failures_are_named() {
+    let bodies = [
+        ("customer.isGrey()", "Shop$Customer has no method `isGrey`"),
+        ("Shop.BLOCKED.containsKey(1)", "cast it as in `(Long) n`"),
+        ("Long.parseLong(\"x\") > 0", "it threw java.lang.NumberFormatException"),
+        ("Shopp.checks > 0", "no class `Shopp`"),
+        ("customer.greeting()", "it gave a string where the spec needs a condition"),
+    ];
+    let rule = |(number, (body, _))| {
+        format!(
+            "conditions {{ systemSide {{ odd{number}(customer) = {{ {body} }} }} }} rules {{ pay \\ odd{number}(customer) -> violation(); }}"
+        )
+    };
+    let (java, mut shop, mut monitor) =
+        open(17, &String::from_iter(bodies.into_iter().enumerate().map(rule)));
+    assert!(shop.ask("pay ann 1").starts_with("true"));
+    let report = monitor.interrupt();
+    assert_eq!(report.status, Some(3));
+    bodies.iter().for_each(|(_, part)| {
+        assert!(report.messages("warning").iter().any(|warning| warning.contains(part)), "{part}: {report:?}")
+    });
+    let refused: [(&str, &[&str]); 3] = [
+        ("rules { pay -> deny(); }", &["returns boolean"]),
+        ("events { made() = { new Customer(_) } } rules { made -> deny(); }", &["can only `throw`"]),
+        (
+            "conditions { systemSide { odd(customer) = java { return customer.age > 1; } } } rules { pay \\ odd(customer) -> violation(); }",
+            &["spec.plv:1", "cannot find symbol"],
+        ),
+    ];
+    for (rules, parts) in refused {
+        let output = pltrace()
+            .args(["attach", "--pid", &shop.pid().to_string(), "--spec"])
+            .arg(java.spec(&format!("{PAY} {rules}")))
+            .output();
+        assert_refused(&output.unwrap(), parts);
+    }
+}

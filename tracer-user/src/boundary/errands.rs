@@ -1,0 +1,143 @@
+//! Has one call made, by whoever can make it, without waiting for it.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use pltrace_monitor::{Printable, Question, Stamp, Time, Value};
+
+use super::workers::Worker;
+use super::{Boundary, Waiting};
+use crate::clock;
+
+/// A call that the monitor cannot put aside is looked at this often.
+const NAP: Duration = Duration::from_micros(50);
+
+pub struct Errand {
+    call: u32,
+    arguments: Vec<Value>,
+    pid: u32,
+    deadline: Option<Time>,
+    caller: Caller,
+}
+
+enum Caller {
+    /// None was free so far.
+    Wanted,
+    OwnThread,
+    Servant(Box<dyn Waiting>),
+    Worker(Box<Worker>),
+}
+
+impl Errand {
+    pub fn new(call: u32, arguments: &[Value], stamp: Stamp) -> Self {
+        Self { call, arguments: arguments.into(), pid: stamp.pid, deadline: None, caller: Caller::Wanted }
+    }
+}
+
+impl Boundary {
+    /// Takes a call as far as it goes. Once it is over, gives its result, or nothing if it has failed.
+    pub fn advance(
+        &mut self,
+        errand: &mut Errand,
+        thread: &mut Option<Box<dyn Waiting>>,
+    ) -> Option<Option<Value>> {
+        let now = clock::now();
+        let deadline =
+            *errand.deadline.get_or_insert(Time::from_nanos(now.nanos.saturating_add(self.patience.nanos)));
+        let started = if let Caller::Wanted = errand.caller { self.start(errand, thread) } else { Ok(()) };
+        let outcome = match (started, &mut errand.caller) {
+            (Err(error), _) => Some(Err(error)),
+            (_, Caller::Wanted) => None,
+            (_, Caller::OwnThread) => thread.as_mut().and_then(|thread| thread.poll()),
+            (_, Caller::Servant(servant)) => servant.poll(),
+            (_, Caller::Worker(worker)) => worker.poll(),
+        };
+        if outcome.is_none() && now < deadline {
+            return None;
+        }
+        let lateness = match (std::mem::replace(&mut errand.caller, Caller::Wanted), &outcome) {
+            (Caller::Wanted, _) => "no thread of its component could make it within the time limit",
+            (caller, _) => {
+                match (caller, &outcome) {
+                    (Caller::Servant(servant), Some(_)) => self.servants.push(servant),
+                    (Caller::Servant(servant), None) => self.late_servants.push(servant),
+                    (Caller::Worker(worker), Some(Ok(_))) => self
+                        .workers
+                        .iter_mut()
+                        .zip([worker])
+                        .for_each(|(workers, worker)| workers.take_back(*worker)),
+                    _ => {}
+                }
+                "it took longer than the time limit"
+            }
+        };
+        let call = self.spec.call(errand.call);
+        let admit = |value: Value| {
+            let (wanted, found) = (call.result.unwrap_or(pltrace_monitor::ValueType::Any), value.type_name());
+            match value {
+                Value::Unreadable(reason) if call.result.is_some() => {
+                    Err(anyhow!("its result could not be read: {reason}"))
+                }
+                value => wanted
+                    .admit(value)
+                    .ok_or_else(|| anyhow!("it gave a {found} where the spec needs {}", wanted.described())),
+            }
+        };
+        let outcome = outcome.unwrap_or_else(|| Err(anyhow!(lateness))).and_then(admit);
+        let describe = |error| {
+            format!("{}: the call failed: {}", self.spec.locate(call.span), Printable(&format!("{error:#}")))
+        };
+        Some(outcome.map_err(|error| self.failures.push(describe(error))).ok())
+    }
+
+    fn start(&mut self, errand: &mut Errand, thread: &mut Option<Box<dyn Waiting>>) -> Result<()> {
+        let (call, arguments) = (errand.call, &errand.arguments[..]);
+        let Some(side) = &self.spec.call(call).side else {
+            let worker = self.workers.as_mut().map(|workers| workers.start(call, arguments)).transpose()?;
+            errand.caller = worker.flatten().map_or(Caller::Wanted, |worker| Caller::Worker(worker.into()));
+            return Ok(());
+        };
+        if let Some(thread) = thread.as_mut().filter(|thread| thread.can_make(call)) {
+            errand.caller = Caller::OwnThread;
+            return thread.start(call, arguments);
+        }
+        self.servants.extend(self.late_servants.extract_if(.., |servant| servant.poll().is_some()));
+        self.servants.retain(|servant| !servant.is_gone());
+        // An object has a meaning only in its own process.
+        let of_object = arguments.iter().find_map(|value| {
+            if let Value::Object(object) = value { Some(object.process.pid) } else { None }
+        });
+        let required = of_object.or(Some(errand.pid).filter(|&pid| pid != 0 && side.component.is_none()));
+        let able =
+            self.servants.iter().enumerate().filter(|(_, servant)| {
+                servant.can_make(call) && required.is_none_or(|pid| servant.pid() == pid)
+            });
+        let Some((position, _)) = able.max_by_key(|(_, servant)| servant.pid() == errand.pid) else {
+            return Ok(());
+        };
+        let mut servant = self.servants.remove(position);
+        let outcome = servant.start(call, arguments);
+        errand.caller = Caller::Servant(servant);
+        outcome
+    }
+
+    /// Makes the calls that have been ordered, and then this one, while everything else waits.
+    pub fn ask(&mut self, question: Option<&Question>) -> Option<Value> {
+        self.errands.extend(
+            question.map(|question| Errand::new(question.number, question.arguments, question.stamp)),
+        );
+        let (mut thread, mut answer) = (self.waiting.take(), None);
+        while let Some(mut errand) = self.errands.pop_front() {
+            let start = std::time::Instant::now();
+            answer = loop {
+                match self.advance(&mut errand, &mut thread) {
+                    Some(answer) => break answer,
+                    None if start.elapsed() < NAP => std::hint::spin_loop(),
+                    None => std::thread::sleep(NAP),
+                }
+            };
+        }
+        self.waiting = thread;
+        answer
+    }
+}

@@ -1,0 +1,85 @@
+//! The monitoring boundary: what rules do to the monitored system, and what they ask of it.
+
+pub mod c_block;
+mod commands;
+mod errands;
+mod placement;
+mod workers;
+
+use std::collections::VecDeque;
+
+use anyhow::{Result, anyhow};
+use pltrace_monitor::{Action, Effect, Spec, Time, Value};
+
+use self::commands::Commands;
+pub use self::errands::Errand;
+pub use self::placement::{Placement, mistakes};
+use self::workers::Workers;
+use crate::pool::Pools;
+use crate::privileges::Identity;
+
+/// A thread that waits for pltrace: until its event's rules are done, or as an agent's own, for calls to make.
+/// If this is dropped, it simply goes on.
+pub trait Waiting {
+    /// Notes a `deny`, `throw` or `suspend`, which takes effect when it is released.
+    fn enforce(&mut self, effect: Effect, arguments: &[Value]) -> Result<()>;
+
+    fn release(self: Box<Self>) -> Result<()>;
+
+    fn pid(&self) -> u32;
+
+    fn is_gone(&self) -> bool;
+
+    /// Whether its program is one that the call is meant for.
+    fn can_make(&self, call: u32) -> bool;
+
+    fn start(&mut self, call: u32, arguments: &[Value]) -> Result<()>;
+
+    /// The outcome of that call, once there is one.
+    fn poll(&mut self) -> Option<Result<Value>>;
+}
+
+pub struct Boundary {
+    spec: Spec,
+    patience: Time,
+    /// The thread of the event at hand, and the calls that its rules have ordered.
+    pub waiting: Option<Box<dyn Waiting>>,
+    pub errands: VecDeque<Errand>,
+    /// The agents' threads that have nothing to do, and those whose call took too long.
+    pub servants: Vec<Box<dyn Waiting>>,
+    late_servants: Vec<Box<dyn Waiting>>,
+    workers: Option<Workers>,
+    /// What could not be done. Each makes the verdict inconclusive.
+    pub failures: Vec<String>,
+    pub commands: Commands,
+}
+
+impl Boundary {
+    /// Compiles the monitor-side blocks.
+    pub fn new(spec: &Spec, run_as: Option<Identity>, pools: &Pools) -> Result<Self> {
+        Ok(Self {
+            spec: spec.clone(),
+            patience: pools.patience,
+            waiting: None,
+            errands: VecDeque::new(),
+            servants: Vec::new(),
+            late_servants: Vec::new(),
+            workers: Workers::compile(spec, run_as.as_ref(), pools)?,
+            failures: Vec::new(),
+            commands: Commands::new(run_as),
+        })
+    }
+
+    pub fn act(&mut self, &Action { effect, arguments, stamp, .. }: &Action) {
+        let outcome = match (effect, &mut self.waiting) {
+            (Effect::Call(call), _) => return self.errands.push_back(Errand::new(call, arguments, stamp)),
+            (Effect::Signal, _) => commands::signal(&arguments[0], stamp),
+            (Effect::Exec, _) => self.commands.start(arguments),
+            (_, Some(thread)) => thread.enforce(effect, arguments),
+            (_, None) => Err(anyhow!("no thread waits for it")),
+        };
+        let name = || format!("{effect:?}").to_lowercase();
+        self.failures
+            .extend(outcome.err().map(|error| format!("a `{}` could not be carried out: {error:#}", name())));
+    }
+}

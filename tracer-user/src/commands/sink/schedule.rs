@@ -1,0 +1,221 @@
+//! Lets events overtake one that waits for a call, where that cannot change what any rule does.
+
+use std::collections::VecDeque;
+
+use pltrace_monitor::{
+    Answer, Claims, Dependencies, Effect, Event, EventId, Input, Pending, Spec, Stamp, Time, Value,
+};
+use smallvec::SmallVec;
+
+use super::Sink;
+use crate::boundary::{Errand, Waiting};
+
+const MAX_HELD: usize = 1 << 18;
+/// Past this, comparing an event with all that is held would take longer than holding it too.
+const MAX_CLAIMS: usize = 1024;
+
+pub struct Schedule {
+    dependencies: Dependencies,
+    of_time: Claims,
+    /// The events that can set off a call.
+    calling: Vec<EventId>,
+    tasks: Vec<Task>,
+    held: VecDeque<Held>,
+    /// Those of the tasks, and of what is held.
+    claimed: Claims,
+    /// Nothing may overtake what is held.
+    is_blocked: bool,
+}
+
+struct OwnedEvent {
+    id: EventId,
+    arguments: SmallVec<[Value; 4]>,
+    stamp: Stamp,
+}
+
+enum Held {
+    Event(OwnedEvent, Option<Box<dyn Waiting>>),
+    Other(Input<'static>),
+}
+
+/// An event that has begun, and waits for calls: first those of its actions, and then its question.
+struct Task {
+    event: OwnedEvent,
+    thread: Option<Box<dyn Waiting>>,
+    errands: VecDeque<Errand>,
+    pending: Option<Pending>,
+    answers: Vec<Answer>,
+}
+
+impl OwnedEvent {
+    fn of(&Event { id, arguments, stamp }: &Event) -> Self {
+        Self { id, arguments: arguments.into(), stamp }
+    }
+
+    fn get(&self) -> Event<'_> {
+        Event { id: self.id, arguments: &self.arguments, stamp: self.stamp }
+    }
+}
+
+impl Schedule {
+    pub fn new(spec: &Spec) -> Self {
+        let calls =
+            spec.interventions().iter().filter(|intervention| matches!(intervention.effect, Effect::Call(_)));
+        let (dependencies, mut calling) =
+            (Dependencies::of(spec), Vec::from_iter(calls.flat_map(|call| call.causes.clone())));
+        calling.sort();
+        calling.dedup();
+        let (tasks, held, claimed) = Default::default();
+        Self {
+            of_time: dependencies.of_time(),
+            dependencies,
+            calling,
+            tasks,
+            held,
+            claimed,
+            is_blocked: false,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.tasks.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.held.len() > MAX_HELD
+    }
+
+    pub fn oldest(&self) -> Option<Time> {
+        self.tasks.iter().map(|task| task.event.stamp.time).min()
+    }
+
+    pub fn admit(&mut self, input: &Input, thread: Option<Box<dyn Waiting>>, sink: &mut Sink) {
+        if self.is_idle() {
+            return self.run(input, thread, sink);
+        }
+        // Any input moves time on, and so fires the clocks that are due.
+        let is_due =
+            |time: Time| sink.session.monitor.next_deadline().is_some_and(|deadline| deadline < time);
+        let can_pass_time = |time| !(self.is_blocked || is_due(time) && self.claimed.conflict(&self.of_time));
+        let held = match *input {
+            Input::Event(event) => {
+                let (claims, time) = (self.dependencies.of_event(&event), event.stamp.time);
+                if can_pass_time(time) && !self.claimed.conflict(&claims) {
+                    return self.run(input, thread, sink);
+                }
+                self.is_blocked |= self.claimed.len() > MAX_CLAIMS;
+                (!self.is_blocked).then(|| self.claimed.add(&claims));
+                Held::Event(OwnedEvent::of(&event), thread)
+            }
+            Input::Time(time) if can_pass_time(time) => return self.run(input, None, sink),
+            Input::Death(time, _)
+                if can_pass_time(time) && self.oldest().is_some_and(|oldest| oldest > time) =>
+            {
+                return self.run(input, None, sink);
+            }
+            Input::Death(time, object) => Held::Other(Input::Death(time, object)),
+            Input::Gap(time, lost) => {
+                self.is_blocked = true;
+                Held::Other(Input::Gap(time, lost))
+            }
+            // Time will be told again.
+            _ => return,
+        };
+        self.held.push_back(held);
+    }
+
+    fn run(&mut self, input: &Input, thread: Option<Box<dyn Waiting>>, sink: &mut Sink) {
+        let event = match input {
+            Input::Event(event) if self.calling.contains(&event.id) && !sink.session.has_stopped() => event,
+            _ => return sink.apply(input, thread),
+        };
+        // The clocks' own calls are not this event's.
+        sink.apply(&Input::Time(event.stamp.time), None);
+        let mut task = Task {
+            event: OwnedEvent::of(event),
+            thread,
+            errands: VecDeque::new(),
+            pending: None,
+            answers: Vec::new(),
+        };
+        task.enter(sink, None);
+        if let Some(task) = task.advance(sink) {
+            self.claimed.add(&self.dependencies.of_event(event));
+            self.tasks.push(task);
+        }
+    }
+
+    pub fn poll(&mut self, sink: &mut Sink) {
+        let before = self.tasks.len();
+        self.tasks =
+            std::mem::take(&mut self.tasks).into_iter().filter_map(|task| task.advance(sink)).collect();
+        if self.tasks.len() == before {
+            return;
+        }
+        (self.claimed, self.is_blocked) = Default::default();
+        self.tasks.iter().for_each(|task| self.claimed.add(&self.dependencies.of_event(&task.event.get())));
+        let mut held = std::mem::take(&mut self.held);
+        // Where each waits for the one before it, looking at all of them each time would take quadratic time.
+        while self.held.len() < MAX_CLAIMS
+            && !self.is_blocked
+            && let Some(next) = held.pop_front()
+        {
+            match next {
+                Held::Event(event, thread) => self.admit(&Input::Event(event.get()), thread, sink),
+                Held::Other(input) => self.admit(&input, None, sink),
+            }
+        }
+        self.is_blocked |= !held.is_empty();
+        self.held.drain(..).rev().for_each(|earlier| held.push_front(earlier));
+        self.held = held;
+    }
+}
+
+impl Task {
+    /// Runs its rules up to their next question. `answer` is to the last.
+    fn enter(&mut self, sink: &mut Sink, answer: Option<Option<Value>>) {
+        sink.boundary().waiting = self.thread.take();
+        let monitor = &mut sink.session.monitor;
+        let outcome = match self.pending.take().zip(answer) {
+            Some((pending, value)) => {
+                self.answers.push(Answer {
+                    call: pending.question(monitor.spec()).call.into(),
+                    value: value.clone(),
+                });
+                monitor.resume(pending, value)
+            }
+            None => monitor.begin(&self.event.get()),
+        };
+        self.answers.append(&mut monitor.observer_mut().answers);
+        sink.session.wants_more(outcome.is_ok());
+        (self.thread, self.errands, self.pending) = (
+            sink.boundary().waiting.take(),
+            std::mem::take(&mut sink.boundary().errands),
+            outcome.ok().flatten(),
+        );
+        match self.pending.as_ref().map(|pending| pending.question(sink.session.monitor.spec())) {
+            Some(question) => {
+                self.errands.push_back(Errand::new(question.number, question.arguments, question.stamp))
+            }
+            None => {
+                sink.session.monitor.observer_mut().answers.append(&mut self.answers);
+                sink.session.record(&Input::Event(self.event.get()));
+            }
+        }
+        sink.has_answered = true;
+    }
+
+    /// Gives it back if it is not yet done.
+    fn advance(mut self, sink: &mut Sink) -> Option<Self> {
+        while let Some(errand) = self.errands.front_mut() {
+            let Some(answer) = sink.boundary().advance(errand, &mut self.thread) else { return Some(self) };
+            self.errands.pop_front();
+            sink.has_answered = true;
+            if self.errands.is_empty() && self.pending.is_some() {
+                self.enter(sink, Some(answer));
+            }
+        }
+        self.thread.into_iter().for_each(|thread| sink.release(&self.event.get(), thread));
+        None
+    }
+}

@@ -1,0 +1,84 @@
+//! A thread of a target that waits at a mailbox.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+
+use anyhow::{Context, Result, ensure};
+use pltrace_agent::pool::{Chunk, IS_CLOSED, Mapping, Order, Presence, verb};
+
+pub const TOO_LATE: &str = "its thread stopped waiting at the time limit";
+
+/// If this is dropped, the thread goes on.
+pub struct Waiter {
+    pub(super) pool: Arc<Mapping>,
+    pub(super) chunk: usize,
+    pub(super) ticket: u32,
+    /// That of the call which it is making.
+    pub(super) parcel: Option<usize>,
+}
+
+impl Waiter {
+    fn order(&self, order: Order) -> bool {
+        self.pool.chunks()[self.chunk].mailbox.order(self.ticket, order)
+    }
+
+    pub fn presence(&self) -> Presence {
+        match self.pool.control().has_owner() {
+            true => self.pool.chunks()[self.chunk].mailbox.presence(self.ticket),
+            false => Presence::Gone,
+        }
+    }
+
+    /// `pack` is told how far into the pool the bytes will lie.
+    fn parcel(&self, pack: impl FnOnce(u64) -> Result<Vec<u8>>) -> Result<usize> {
+        let parcel = self.pool.try_claim().context("the buffer is full")?;
+        let offset = (parcel + 1) * size_of::<Chunk>() + std::mem::offset_of!(Chunk, words) + 8;
+        let packed = pack(offset as u64).and_then(|bytes| {
+            self.pool.chunks()[parcel].pack(&bytes).then_some(parcel).context("its strings are too long")
+        });
+        packed.inspect_err(|_| self.pool.release(parcel))
+    }
+
+    /// Gives the thread its last order. Returns whether it was still there.
+    pub fn dismiss(&self, verbs: u64, value: u64) -> bool {
+        self.order(Order { verbs, value, parcel: None })
+    }
+
+    /// The same with a parcel, which the thread closes when it has read it.
+    pub fn dismiss_with(&self, verbs: u64, bytes: Vec<u8>) -> Result<bool> {
+        let parcel = self.parcel(|_| Ok(bytes))?;
+        let is_taken = self.order(Order { verbs, value: 0, parcel: Some(parcel) });
+        if !is_taken {
+            self.pool.chunks()[parcel].progress.store(IS_CLOSED, Release);
+        }
+        Ok(is_taken)
+    }
+
+    pub fn call(&mut self, pack: impl FnOnce(u64) -> Result<Vec<u8>>) -> Result<()> {
+        ensure!(self.parcel.is_none(), "its thread is still in an earlier call");
+        let parcel = self.parcel(pack)?;
+        let is_taken = self.order(Order { verbs: verb::CALL, value: 0, parcel: Some(parcel) });
+        if !is_taken {
+            self.pool.release(parcel);
+        }
+        self.parcel = is_taken.then_some(parcel);
+        ensure!(is_taken, TOO_LATE);
+        Ok(())
+    }
+
+    /// What the call has left in its parcel, once it is over.
+    pub fn reply(&mut self) -> Option<Result<Vec<u8>>> {
+        let presence = Some(self.presence()).filter(|&presence| presence != Presence::Busy)?;
+        let parcel = self.parcel.take()?;
+        let reply = self.pool.chunks()[parcel].unpack().collect();
+        self.pool.release(parcel);
+        let reason = if self.pool.control().has_owner() { TOO_LATE } else { "its process has ended" };
+        Some((presence == Presence::Waiting).then_some(reply).context(reason))
+    }
+}
+
+impl Drop for Waiter {
+    fn drop(&mut self) {
+        self.order(Order::default());
+    }
+}

@@ -16,9 +16,11 @@ mod evaluate;
 mod map;
 mod progress;
 mod quick;
+pub mod shortcut;
 mod text;
 mod time;
 mod value;
+mod value_type;
 
 pub use arithmetic::{Binary, Comparison, Fault, MAX_TEXT_BYTES, Unary};
 pub use code::{Code, Context, Effect, Op, Operand, Path, Variable};
@@ -31,3 +33,4 @@ pub use quick::{Quick, Transitions};
 pub use text::Text;
 pub use time::Time;
 pub use value::{Clock, Object, Process, Unreadable, Value};
+pub use value_type::ValueType;

@@ -2,18 +2,20 @@
 
 use std::collections::HashSet;
 
-use pltrace_evaluator::Value;
+use pltrace_evaluator::{Effect, Value};
 use smallvec::SmallVec;
 
 use crate::model::{KeyPattern, KeySet, Model, ScopeKind, VariableId};
 use crate::usage::Usage;
-use crate::{Event, EventId, Spec};
+use crate::{Call, Event, EventId, Spec};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Resource {
     /// Which instances a scope has.
     Instances(usize),
     Variable(VariableId),
+    /// What a scope's system-side calls find in the program. A thread that waits for its action keeps that in order itself.
+    Program(usize),
 }
 
 /// What an event may touch, in the instances that agree with it on some keys.
@@ -45,10 +47,19 @@ struct Claim {
 
 impl Dependencies {
     pub fn of(spec: &Spec) -> Self {
-        let model = &*spec.model;
+        Self::of_model(&spec.model)
+    }
+
+    pub(crate) fn of_model(model: &Model) -> Self {
         let of_event = |event: EventId| {
             let mut touches = Vec::new();
-            collect(model, event, None, &mut HashSet::new(), &mut touches);
+            collect(
+                model,
+                (event, model.events[event.index()].blocks),
+                None,
+                &mut HashSet::new(),
+                &mut touches,
+            );
             touches
         };
         Self {
@@ -76,6 +87,15 @@ impl Dependencies {
         Claims(self.touches[event.id.index()].iter().map(claim).collect())
     }
 
+    /// Whether their claims conflict for some arguments.
+    pub(crate) fn may_conflict(&self, left: EventId, right: EventId) -> bool {
+        let clash =
+            |left: &Touch, right: &Touch| left.resource == right.resource && (left.writes || right.writes);
+        self.touches[left.index()]
+            .iter()
+            .any(|left| self.touches[right.index()].iter().any(|right| clash(left, right)))
+    }
+
     /// Those of any clock that fires.
     pub fn of_time(&self) -> Claims {
         let claim = |&Touch { resource, writes, .. }: &Touch| Claim {
@@ -91,7 +111,7 @@ impl Dependencies {
 /// `known` is what the first event says of the keys, if this is a later one.
 fn collect(
     model: &Model,
-    event: EventId,
+    (event, is_awaited): (EventId, bool),
     known: Option<KeyPattern>,
     seen: &mut HashSet<EventId>,
     touches: &mut Vec<Touch>,
@@ -100,7 +120,9 @@ fn collect(
     for (id, scope) in model.scopes.iter().enumerate() {
         let is_sliced = matches!(scope.kind, ScopeKind::Sliced);
         let mut touch = |resource, keys: KeyPattern, writes| {
-            let (Resource::Instances(owner) | Resource::Variable(VariableId { scope: owner, .. })) = resource;
+            let (Resource::Instances(owner)
+            | Resource::Program(owner)
+            | Resource::Variable(VariableId { scope: owner, .. })) = resource;
             let is_shared = matches!(model.scopes[owner].kind, ScopeKind::Sliced);
             let told_apart = if is_shared {
                 KeySet::first(model.scopes[owner].outer_keys)
@@ -123,6 +145,13 @@ fn collect(
         for rule in scope.rules.iter().filter(|rule| rule.trigger.event == event) {
             let (usage, keys) = (Usage::of(&rule.body), rule.trigger.keys);
             touch(Resource::Instances(id), keys, usage.ends);
+            for &effect in &usage.effects {
+                if let Effect::Call(call) = effect
+                    && let Call { side: Some(_), result, .. } = &model.calls[call as usize]
+                {
+                    touch(Resource::Program(id), keys, result.is_none() && !is_awaited);
+                }
+            }
             usage.reads.iter().for_each(|&variable| touch(Resource::Variable(variable), keys, false));
             for &(variable, _) in &usage.writes {
                 touch(Resource::Variable(variable), keys, true);
@@ -143,7 +172,7 @@ fn collect(
         // Beyond the first step the keys are given up, so that each event is looked at only once.
         let keys = if known.is_none() { keys } else { KeyPattern::default() };
         if !keys.named.is_empty() || seen.insert(event) {
-            collect(model, event, Some(keys), seen, touches);
+            collect(model, (event, is_awaited && !model.is_timer(event)), Some(keys), seen, touches);
         }
     }
 }

@@ -29,6 +29,7 @@ pub mod limits;
 mod model;
 mod monitor;
 mod observer;
+mod shortcuts;
 mod spec;
 mod state_machine;
 mod syntax;
@@ -45,7 +46,7 @@ pub use monitor::{Ending, Indexing, LimitExceeded, Monitor, Options, SendError, 
 pub use observer::{Action, Log, Observer, PastEvent, Question, Violation};
 pub use pltrace_evaluator::{
     Binary, Comparison, Effect, Evaluator, Object, Printable, Process, Text, Time, Unreadable, Value,
-    bytes_from_text, text_from_bytes,
+    bytes_from_text, shortcut, text_from_bytes,
 };
 pub use spec::{BroadRule, Spec, SpecError};
 pub use state_machine::{MachineError, MachineMonitor, Match, StateMachine};

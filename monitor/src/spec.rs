@@ -57,11 +57,12 @@ impl Spec {
     /// Checks the text of a spec as if it had been read from `path`.
     pub fn parse_as(path: impl AsRef<Path>, text: &str) -> Result<Self, SpecError> {
         let parsed = syntax::parse(path.as_ref(), text);
-        let (model, mut diagnostics) = check::check(&parsed);
+        let (mut model, mut diagnostics) = check::check(&parsed);
         diagnostics.extend(parsed.diagnostics);
         let has_errors = diagnostics.iter().any(|diagnostic| diagnostic.is_error);
         if !has_errors {
             diagnostics.extend(replay_warnings(&model));
+            crate::shortcuts::add_to(&mut model);
         }
         // A routine is checked wherever it is used, so one mistake in it can be found many times.
         diagnostics.sort();

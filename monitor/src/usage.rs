@@ -1,6 +1,6 @@
 //! What a piece of a rule reads, writes and does.
 
-use pltrace_evaluator::Value;
+use pltrace_evaluator::{Effect, Value};
 
 use crate::EventId;
 use crate::model::{Expression, KeySet, Place, Root, Statement, VariableId};
@@ -20,6 +20,8 @@ pub(crate) struct Usage {
     pub ends: bool,
     pub emits: Vec<EventId>,
     pub asks: bool,
+    /// Each question counts as an [`Effect::Call`].
+    pub effects: Vec<Effect>,
 }
 
 impl Usage {
@@ -50,8 +52,10 @@ impl Usage {
         );
         self.spreads |= matches!(statement, Statement::Emit { .. } | Statement::Done);
         self.ends |= matches!(statement, Statement::Done);
-        if let Statement::Emit { event, .. } = statement {
-            self.emits.push(*event);
+        match *statement {
+            Statement::Emit { event, .. } => self.emits.push(event),
+            Statement::Effect { effect, .. } => self.effects.push(effect),
+            _ => {}
         }
         match statement {
             Statement::Assign { place, value, .. } => {
@@ -90,7 +94,10 @@ impl Usage {
     }
 
     fn expression(&mut self, expression: &Expression) {
-        self.asks |= matches!(expression, Expression::Ask { .. });
+        if let &Expression::Ask { call, .. } = expression {
+            self.asks = true;
+            self.effects.push(Effect::Call(call));
+        }
         match expression {
             Expression::Constant(_) | Expression::Argument(_) | Expression::Context(_) => {}
             Expression::Key(key) => self.keys = self.keys.with(KeySet::only(*key)),

@@ -29,9 +29,9 @@ pub fn trials() -> Vec<Trial> {
 
 const LEND: &str = "events { lend(who, title) = { lend(who, title) } checked() = { is_banned() } }";
 
-struct Library {
-    program: Process,
-    monitor: Process,
+pub struct Library {
+    pub program: Process,
+    pub monitor: Process,
     spec: PathBuf,
     scratch: Scratch,
 }
@@ -40,7 +40,7 @@ fn compile(scratch: &Scratch, build: &str) -> Process {
     Process::calls(&scratch.compile(&project("tests/targets/library.c"), build))
 }
 
-fn open(build: &str, rules: &str, options: &[&str]) -> Library {
+pub fn open(build: &str, rules: &str, options: &[&str]) -> Library {
     let scratch = Scratch::new();
     let (program, spec, recording) = (
         compile(&scratch, build),
@@ -57,7 +57,7 @@ fn open(build: &str, rules: &str, options: &[&str]) -> Library {
 
 impl Library {
     /// The recording must lead to the same messages, though not to the same order.
-    fn close(mut self) -> Report {
+    pub fn close(mut self) -> Report {
         let (live, replayed) =
             (self.monitor.interrupt(), Report::of_check(&self.spec, &self.scratch.path("recording.jsonl")));
         let sorted = |report: &Report| {

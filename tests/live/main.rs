@@ -17,6 +17,7 @@ mod matrix;
 mod processes;
 mod redis;
 mod refusals;
+mod shortcuts;
 mod stress;
 
 use libtest_mimic::{Arguments, Trial};
@@ -83,6 +84,7 @@ fn main() {
         injecting::trials(),
         enforcing::trials(),
         calling::trials(),
+        shortcuts::trials(),
         stress::trials(),
         refusals::trials(),
         checking::trials(),

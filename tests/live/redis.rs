@@ -11,7 +11,7 @@ use crate::harness::{Process, Scratch, free_port, project, wait_until};
 use crate::{Needs, trials_of_both_engines};
 
 pub fn trials() -> Vec<Trial> {
-    trials_of_both_engines![Needs::Redis; counts_equal_those_of_redis, a_wrong_spec_is_violated]
+    trials_of_both_engines![Needs::Redis; counts_equal_those_of_redis, a_wrong_spec_is_violated, a_command_is_refused_on_a_condition_inside_redis]
 }
 
 /// `cargo xtask test` installs Redis, and says where.
@@ -49,6 +49,13 @@ impl LoadedRedis {
         let mut redis = Self { _load: load, server, connection: BufReader::new(connect().unwrap()), scratch };
         wait_until("the load has begun", || redis.counters()[0] > 1000);
         redis
+    }
+
+    fn ask(&mut self, command: &str) -> String {
+        let mut reply = String::new();
+        write!(self.connection.get_mut(), "{command}\r\n").unwrap();
+        self.connection.read_line(&mut reply).unwrap();
+        reply.trim().into()
     }
 
     /// The commands, connections and disconnections so far.
@@ -121,4 +128,26 @@ fn a_wrong_spec_is_violated() {
     )
     .report();
     assert_eq!((report.status, report.messages("violation").len()), (Some(1), 1));
+}
+
+fn a_command_is_refused_on_a_condition_inside_redis() {
+    let mut redis = LoadedRedis::start();
+    let mut monitor = Process::attach(redis.server.pid(), &project("specs/redis-flush.plv"), &[]);
+    let fill = |keys: u32| format!("MSET{}", String::from_iter((0..keys).map(|key| format!(" k{key} v"))));
+    let script = [
+        ("SELECT 5", "+OK"),
+        (&fill(100), "+OK"),
+        ("FLUSHDB", "+OK"),
+        ("DBSIZE", ":0"),
+        (&fill(101), "+OK"),
+        ("FLUSHDB", "-ERR this database is too large to flush"),
+        ("DBSIZE", ":101"),
+    ];
+    script.iter().for_each(|(command, reply)| assert_eq!(redis.ask(command), *reply));
+    let report = monitor.interrupt();
+    assert_eq!(
+        (report.status, report.messages("violation").len(), report.messages("warning")),
+        (Some(1), 1, vec![])
+    );
+    assert_eq!((redis.ask("FLUSHDB"), redis.ask("DBSIZE")), ("+OK".into(), ":0".into()));
 }

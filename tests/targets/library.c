@@ -59,12 +59,10 @@ static void *serve(void *line) {
     char *title = NULL;
     member *who = &members[strtol((char *)line + 4, &title, 10) % 3];
     title[strcspn(title, "\n")] = 0;
-    char answer[128];
     errno = 0;
     bool is_lent = lend(who, title + 1);
-    snprintf(answer, sizeof answer, "%s %s, %d loans, %d checks, errno %d", who->name, is_lent ? "yes" : "no",
-             who->loans, rules.checks, errno);
-    puts(answer);
+    printf("%s %s, %d loans, %d checks, errno %d\n", who->name, is_lent ? "yes" : "no", who->loans,
+           rules.checks, errno);
     free(line);
     return NULL;
 }

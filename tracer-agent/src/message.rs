@@ -92,6 +92,13 @@ impl Message {
     }
 }
 
+/// The words and bytes of a message whose one value is null.
+pub fn null() -> ([u64; FEW_VALUES], Vec<u8>) {
+    let mut message = Message::default();
+    message.push(Kind::Null, 0);
+    (message.words, message.bytes)
+}
+
 /// Appends to `values`, and returns the pattern's number and any virtual thread's. Fails if the parts do not fit.
 #[inline(always)]
 pub fn decode(

@@ -1,10 +1,12 @@
 //! What pltrace and the agent tell each other over their socket. Events take other ways.
 
+use alloc::collections::BTreeMap;
 use alloc::string::String;
 use alloc::vec::Vec;
 
 use pltrace_common::record::FEW_VALUES;
-use pltrace_evaluator::{Binary, Code, Value};
+use pltrace_evaluator::shortcut::Shortcut;
+use pltrace_evaluator::{Binary, Code, Value, ValueType};
 use serde::{Deserialize, Serialize};
 
 use crate::classfile;
@@ -64,6 +66,8 @@ pub struct Pattern {
     pub is_pooled: bool,
     pub blocks: bool,
     pub may_be_denied: bool,
+    /// With the read that each of the event's arguments is, and its type.
+    pub shortcut: Option<(Shortcut, Vec<(usize, ValueType)>)>,
     pub class: Option<String>,
     pub method: String,
     /// By argument.
@@ -168,6 +172,8 @@ pub enum Obstacle {
 pub struct Calls {
     /// A term names others by their position here.
     pub terms: Vec<Term>,
+    /// Those that a shortcut may make, by their number in the spec: the term, and what its result must be.
+    pub own: BTreeMap<u32, (usize, Option<ValueType>)>,
     /// Some are for the agent's own threads.
     pub serves: bool,
     /// Some are given objects whose event no longer waits.
@@ -207,6 +213,9 @@ pub enum Errand {
 
 /// The words and bytes of a message with one value, or why there is none.
 pub type Reply = Result<([u64; FEW_VALUES], Vec<u8>), String>;
+
+/// What a thread reports on its shortcut: each call that it has made, with the reply.
+pub type Replies = Vec<(u32, Reply)>;
 
 pub const CONSTRUCTOR: &str = "<init>";
 

@@ -82,6 +82,12 @@ pub enum Code {
     Require,
     /// In a process with one of the roles in `operand`, says that the library named at `left` is being loaded.
     SendPath,
+    /// This and the next two are for the agent's shortcuts. Makes `left` the argument with the number `right` of the next call.
+    Pass,
+    /// Calls the function at `left`. `operand` is the C library's `__errno_location`.
+    Invoke,
+    /// Has the function return `left` at once, by the verbs in `operand`, unless the shortcut ends in waiting.
+    Deny,
     /// `left`, faulted if it is too large for a signed number.
     RequireSigned,
     /// Signed, and faulted on overflow.

@@ -65,6 +65,7 @@ impl<'a> Checker<'a> {
             is_emitted: false,
             blocks: false,
             may_be_denied: false,
+            shortcut: None,
         });
         id
     }

@@ -22,13 +22,6 @@ pub(super) fn read_into(
     Ok(())
 }
 
-impl ValueType {
-    #[inline(always)]
-    pub(super) fn takes_ints(self) -> bool {
-        !matches!(self, Self::Float | Self::Boolean | Self::String)
-    }
-}
-
 /// Up to 18 digits with no sign and no leading zero, which is nearly every number in a trace.
 #[inline(always)]
 pub(super) fn plain_int(text: &[u8]) -> Option<i64> {

@@ -9,16 +9,18 @@ use nix::sys::signal::Signal;
 use super::{Java, VERSIONS};
 use crate::attaching::setup;
 use crate::harness::{Process, assert_refused, free_port, pltrace, project, wait_until};
+use crate::shortcuts::while_stopped;
 use crate::{Needs, trial, trials};
 
 pub fn trials() -> Vec<Trial> {
     let mut trials = trials![Needs::Java;
-        a_slow_call_holds_up_only_its_instance,
-        a_stored_object_stays_alive_and_a_key_does_not,
-        a_native_event_asks_a_jvm_and_the_reverse,
-        a_suspended_jvm_is_ready_for_a_debugger,
-        failures_are_named,
-    ];
+            a_slow_call_holds_up_only_its_instance,
+            a_stored_object_stays_alive_and_a_key_does_not,
+            a_native_event_asks_a_jvm_and_the_reverse,
+            a_suspended_jvm_is_ready_for_a_debugger,
+            failures_are_named,
+    front_conditions_need_no_round_trip,
+        ];
     for version in VERSIONS {
         trials.push(trial(
             format!("java::boundary::calls_are_denied_on_the_programs_word (JDK {version})"),
@@ -91,6 +93,25 @@ fn calls_are_denied_on_the_programs_word(version: u32) {
         (shop.ask("pay bob 100"), shop.finish()),
         ("true -1 2.0 hello 0 13".into(), (Some(0), String::new()))
     );
+}
+
+fn front_conditions_need_no_round_trip() {
+    let rules = r#"events { visit(customer) = { Shop.visit(customer) } }
+        conditions { systemSide { grey(customer) = { customer.isGreylisted() } } }
+        actions { systemSide { strike(customer) = { customer.strikes += 1 } } }
+        rules { pay \ cents > 99 -> violation("{cents}"), throw("SecurityException", "{cents} is too much"); }
+        upon (visit(customer)) { rules { pay \ grey(customer) -> deny(false); } }
+        foreach (customer) { rules { pay \ cents == 7 -> strike(customer); } }"#;
+    let (_java, mut shop, mut monitor) = open(17, rules);
+    let answers = while_stopped(&monitor, || {
+        let answers = ["pay ann 7", "pay ann 100"].map(|command| shop.ask(command));
+        shop.send("pay bob 1\n");
+        answers
+    });
+    assert_eq!(answers, ["true -1 2.0 hello 1 1", "java.lang.SecurityException: 100 is too much"]);
+    assert_eq!(shop.line(), "true -1 2.0 hello 0 3");
+    let report = monitor.interrupt();
+    assert_eq!((report.messages("violation"), report.messages("warning")), (vec!["100"], vec![]));
 }
 
 fn a_slow_call_holds_up_only_its_instance() {

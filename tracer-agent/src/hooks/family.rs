@@ -65,7 +65,7 @@ impl Passage<'_> {
 
     fn ask(&mut self, kind: u32) -> Option<Order> {
         let words = [RAX, RDI, RSI, RDX].map(|register| self.registers.general[usize::from(register)]);
-        self.send(kind, 0, words, true)
+        self.send(kind, 0, words, super::Then::Wait)
     }
 
     fn before_call(&mut self) {

@@ -178,6 +178,11 @@ pub struct Calls {
 pub const DIVERTED: u32 = 0xFFFF;
 pub const FRAME_BITS: u32 = 48;
 
+/// How many results a shortcut can report.
+pub const SHORTCUT_ANSWERS: usize = 8;
+/// In the detail of that report: the call has been denied.
+pub const HAS_ENFORCED: u32 = 1 << 31;
+
 /// A parcel starts with this, and goes on with any strings that the arguments point to. The result replaces the first
 /// integer and the first float.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]

@@ -12,12 +12,15 @@ use pltrace_common::x86_64::{RAX, REGISTERS, RIP};
 
 use super::layout::may;
 use super::memory::Reader;
-use super::{Passage, calls, entry};
+use super::shortcut::Shortcut;
+use super::{Passage, Then, calls, entry};
 use crate::pool::{Order, Writer, verb};
 
-struct Hooked<'p, 'a> {
-    passage: &'p mut Passage<'a>,
-    memory: Reader,
+pub(super) struct Hooked<'p, 'a> {
+    pub passage: &'p mut Passage<'a>,
+    pub memory: Reader,
+    /// A string could not be read.
+    lacks_string: bool,
     /// Whether the operation at hand sends a blocking event.
     blocks: bool,
     verdict: Order,
@@ -45,7 +48,8 @@ impl Passage<'_> {
         frame.slots[..REGISTERS - 1].copy_from_slice(&self.registers.general);
         (frame.slots[usize::from(RIP)], frame.slots[FLAGS]) = (site.address, self.registers.flags);
         let (memory, verdict) = (self.reader(), Order::default());
-        let mut machine = Hooked { passage: self, memory, blocks: false, verdict, is_diverted: false };
+        let mut machine =
+            Hooked { passage: self, memory, lacks_string: false, blocks: false, verdict, is_diverted: false };
         loop {
             // SAFETY: a plan never leaves its own operations.
             let op = unsafe { &*(site.ops as *const Op).wrapping_add(frame.next as usize) };
@@ -78,7 +82,23 @@ impl Passage<'_> {
 impl<'a> Hooked<'_, 'a> {
     #[inline(always)]
     fn send_event<const WORDS: usize>(&mut self, kind: u16, faulted: u32, words: [u64; WORDS]) {
-        if let Some(order) = self.passage.send(kind.into(), faulted, words, self.blocks) {
+        match self.blocks {
+            true => self.send_blocking(kind, faulted, words),
+            false => _ = self.passage.send(kind.into(), faulted, words, Then::GoOn),
+        }
+    }
+
+    #[inline(never)]
+    fn send_blocking<const WORDS: usize>(&mut self, kind: u16, faulted: u32, words: [u64; WORDS]) {
+        let order = match Shortcut::of(self.passage.pool, kind).filter(|_| faulted == 0 && !self.lacks_string)
+        {
+            Some(shortcut) => self
+                .passage
+                .send(kind.into(), faulted, words, Then::TakeShortcut)
+                .and_then(|_| self.take_shortcut(shortcut, &words)),
+            None => self.passage.send(kind.into(), faulted, words, Then::Wait),
+        };
+        if let Some(order) = order {
             // Of several events at one place, the first that is denied gives the value.
             self.verdict = match self.verdict.verbs & verb::DENY {
                 0 => Order { verbs: order.verbs | self.verdict.verbs, ..order },
@@ -163,6 +183,7 @@ impl Machine for Hooked<'_, '_> {
                 None => unsafe { self.memory.copy(body.as_ptr().cast_mut().cast(), address, length) },
             };
             let detail = excuse.unwrap_or_else(|| if copy() { length as u32 } else { UNREADABLE_STRING });
+            self.lacks_string |= matches!(detail, UNREADABLE_STRING | OVERLONG_STRING);
             let (header, envelope) = self.passage.wrapping(STRING + u32::from(number), detail, words);
             writer.commit(pool, header, envelope);
         }

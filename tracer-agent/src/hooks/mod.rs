@@ -11,6 +11,7 @@ pub mod layout;
 mod machine;
 mod memory;
 mod servants;
+mod shortcut;
 mod threads;
 
 use core::ptr::NonNull;
@@ -31,6 +32,14 @@ struct Passage<'a> {
     thread: &'a Visit<'a>,
     /// The stamp of its records, once the clock has been read.
     nanos: u64,
+}
+
+/// What a thread does when it has sent a record.
+#[derive(Clone, Copy, PartialEq)]
+enum Then {
+    GoOn,
+    TakeShortcut,
+    Wait,
 }
 
 /// Returns whether the thread is to stop at the site.
@@ -101,19 +110,20 @@ impl Passage<'_> {
                 detail,
                 ..Header::default()
             },
-            Envelope { words: words as u16, depth, is_from_guest, ticket: 0 },
+            Envelope { words: words as u16, depth, is_from_guest, ..Envelope::default() },
         )
     }
 
-    /// Sends a record. Gives pltrace's last order if it `blocks`, and pltrace answers.
+    /// Sends a record. Gives pltrace's last order if it is to wait and gets one, and an empty one for a shortcut.
     #[inline(always)]
     fn send<const WORDS: usize>(
         &mut self,
         kind: u32,
         detail: u32,
         words: [u64; WORDS],
-        blocks: bool,
+        then: Then,
     ) -> Option<Order> {
+        let blocks = then == Then::Wait;
         let mut writer = self.thread.writer.get();
         let body = writer.reserve(self.pool, WORDS);
         self.thread.writer.set(writer);
@@ -122,8 +132,12 @@ impl Passage<'_> {
         let order = match blocks {
             true => writer.commit_and_wait(self.pool, header, envelope, &mut |parcel| self.invoke(parcel)),
             false => {
-                writer.commit(self.pool, header, envelope);
-                None
+                writer.commit(
+                    self.pool,
+                    header,
+                    Envelope { takes_shortcut: then == Then::TakeShortcut, ..envelope },
+                );
+                (then == Then::TakeShortcut).then(Order::default)
             }
         };
         self.thread.writer.set(writer);

@@ -37,7 +37,7 @@ impl Passage<'_> {
     }
 
     pub(super) fn serve(&mut self) {
-        self.send(SERVING, 0, [], true);
+        self.send(SERVING, 0, [], super::Then::Wait);
     }
 }
 

@@ -12,6 +12,7 @@ mod objects;
 mod probes;
 mod rewriting;
 mod session;
+mod shortcut;
 mod site;
 mod survey;
 mod threads;

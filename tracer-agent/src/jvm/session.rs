@@ -21,6 +21,7 @@ use super::jvmti::{CLASS_FILE_LOAD, CLASS_PREPARE, GARBAGE_COLLECTION_FINISH, OB
 use super::objects::Objects;
 use super::probes;
 use super::rewriting::{Job, retransform};
+use super::shortcut::Outcome;
 use super::site::{self, Site};
 use super::survey::{Findings, Survey};
 use super::threads::{self, Scratch, Thread};
@@ -29,7 +30,7 @@ use super::waiting::Servants;
 use super::waiting::count_collection;
 use crate::channel::Channel;
 use crate::classfile::ClassFile;
-use crate::pool::{Envelope, Mapping, Writer};
+use crate::pool::{Envelope, Mapping, Pool, REPORTING, Writer};
 use crate::protocol::{Calls, Match, Member, Moment, Pattern, Report, is_called};
 
 /// No number is used twice, since a method that was running at the end of a session keeps its hooks until it returns.
@@ -193,40 +194,40 @@ impl Session {
     }
 
     #[inline(always)]
-    pub fn send(
-        &self,
-        (vm, thread): (Vm, &Thread),
-        blocks: bool,
-        pattern: &Pattern,
-        result: &str,
-        Scratch { message, writer, .. }: &mut Scratch,
-    ) {
+    pub fn send(&self, (vm, thread): (Vm, &Thread), pattern: &Pattern, result: &str, scratch: &mut Scratch) {
         let Some(pool) = self.pool.as_ref().filter(|_| pattern.is_pooled) else {
-            return probes::fire(message);
+            return probes::fire(&scratch.message);
         };
-        if writer.0 != self.first_site {
-            *writer = (self.first_site, Default::default());
+        if scratch.writer.0 != self.first_site {
+            scratch.writer = (self.first_site, Default::default());
         }
-        let (writer, words) = (&mut writer.1, FEW_VALUES + message.bytes.len().div_ceil(8));
-        let Some((first, rest)) =
-            writer.reserve(pool, words).and_then(|body| body.split_at_checked(FEW_VALUES))
+        let Scratch { message, writer: (_, writer), .. } = scratch;
+        let Some((mut header, mut envelope)) = write(pool, writer, thread, (&message.words, &message.bytes))
         else {
             return;
         };
-        first.iter().zip(message.words).for_each(|(place, word)| place.store(word, Relaxed));
-        Writer::fill(rest, &message.bytes);
-        let header = Header {
-            nanos: pool.nanos(),
-            tid: thread.tid.get(),
-            detail: message.bytes.len() as u32,
-            ..Header::default()
-        };
-        let envelope = Envelope { words: words as u16, ..Envelope::default() };
-        let order = match blocks {
-            true => writer
-                .commit_and_wait(pool, header, envelope, &mut |parcel| self.serve(vm, thread, parcel, true)),
-            false => (writer.commit(pool, header, envelope), None).1,
-        };
+        if !pattern.blocks {
+            writer.commit(pool, header, envelope);
+            return writer.pause(pool);
+        }
+        if pattern.shortcut.is_some() {
+            writer.commit(pool, header, Envelope { takes_shortcut: true, ..envelope });
+            let Outcome { report, verdict, goes_on } = self.take_shortcut((vm, thread), pattern, scratch);
+            let (writer, words) = (&mut scratch.writer.1, [u64::from(verdict.is_some()); FEW_VALUES]);
+            verdict
+                .into_iter()
+                .filter(|_| goes_on)
+                .for_each(|verdict| self.enforce(vm, thread, verdict, result));
+            let Some(written) = write(pool, writer, thread, (&words, &report)) else { return };
+            (header, envelope) = (Header { kind: REPORTING, ..written.0 }, written.1);
+            if goes_on {
+                writer.commit(pool, header, envelope);
+                return writer.pause(pool);
+            }
+        }
+        let writer = &mut scratch.writer.1;
+        let order = writer
+            .commit_and_wait(pool, header, envelope, &mut |parcel| self.serve(vm, thread, parcel, true));
         writer.pause(pool);
         order
             .into_iter()
@@ -279,4 +280,25 @@ extern "C" fn on_linked(_: Tool, env: Env, _thread: Option<Object>, class: Objec
 
 extern "C" fn on_collected(_: Tool, tag: u64) {
     Thread::in_session(|_, session| session.objects.note_death(tag).then(|| session.alarm.sound()));
+}
+
+/// Writes the body of a record, and gives what it is to be committed with.
+#[inline(always)]
+fn write(
+    pool: &Pool,
+    writer: &mut Writer,
+    thread: &Thread,
+    (words, bytes): (&[u64; FEW_VALUES], &[u8]),
+) -> Option<(Header, Envelope)> {
+    let length = FEW_VALUES + bytes.len().div_ceil(8);
+    let (first, rest) = writer.reserve(pool, length)?.split_at_checked(FEW_VALUES)?;
+    first.iter().zip(words).for_each(|(place, &word)| place.store(word, Relaxed));
+    Writer::fill(rest, bytes);
+    let header = Header {
+        nanos: pool.nanos(),
+        tid: thread.tid.get(),
+        detail: bytes.len() as u32,
+        ..Header::default()
+    };
+    Some((header, Envelope { words: length as u16, ..Envelope::default() }))
 }

@@ -133,7 +133,7 @@ impl Site {
         if thread.is_carrier.get() != Some(false) {
             virtual_thread(vm, thread).inspect(|&number| scratch.message.set_virtual_thread(number));
         }
-        session.send((vm, thread), pattern.blocks, pattern, &self.result, scratch);
+        session.send((vm, thread), pattern, &self.result, scratch);
         Some(())
     }
 

@@ -65,16 +65,20 @@ impl Session {
     pub fn obey(&self, vm: Vm, thread: &Thread, order: Order, result: &str) {
         if let Some(parcel) = order.parcel.and_then(|parcel| self.pool.as_ref()?.chunks().get(parcel)) {
             let (errand, _) = (errand(parcel), parcel.progress.store(IS_CLOSED, Release));
-            let evaluation = Evaluation { vm, session: self, arguments: &[], is_in_hook: true };
-            match errand.map(|errand| thread.muted(|| vm.env.frame(|| evaluation.verdict(errand, result)))) {
-                // Of several events at one place, the first that is denied decides.
-                Some(Ok(verdict)) => _ = thread.verdict.borrow_mut().get_or_insert(verdict),
-                Some(Err(reason)) => self.complain(&Report::Trouble(reason)),
-                None => {}
-            }
+            errand.into_iter().for_each(|errand| self.enforce(vm, thread, errand, result));
         }
         if order.verbs & verb::SUSPEND != 0 {
             self.await_debugger(vm);
+        }
+    }
+
+    #[cold]
+    pub fn enforce(&self, vm: Vm, thread: &Thread, errand: Errand, result: &str) {
+        let evaluation = Evaluation { vm, session: self, arguments: &[], is_in_hook: true };
+        match thread.muted(|| vm.env.frame(|| evaluation.verdict(errand, result))) {
+            // Of several events at one place, the first that is denied decides.
+            Ok(verdict) => _ = thread.verdict.borrow_mut().get_or_insert(verdict),
+            Err(reason) => self.complain(&Report::Trouble(reason)),
         }
     }
 

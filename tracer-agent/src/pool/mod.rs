@@ -17,7 +17,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::thread::{Timespec, futex};
 
 pub use self::mailbox::{Mailbox, Order, Presence, verb};
-pub use self::writer::{Envelope, HEADER_WORDS, SERVING, Writer};
+pub use self::writer::{Envelope, HEADER_WORDS, REPORTING, SERVING, Writer};
 
 /// With its first cache line, a chunk has 32 KiB.
 pub const CHUNK_WORDS: usize = 4088;
@@ -45,7 +45,9 @@ pub struct Control {
     pub is_stalled: AtomicU32,
     /// How many children may exist that pltrace has not been told of.
     pub forks: AtomicU32,
-    _apart: [AtomicU64; 11],
+    /// One more than the number of the chunk with a native program's shortcuts, if there is one.
+    pub shortcuts: AtomicU64,
+    _apart: [AtomicU64; 10],
     claims: AtomicU64,
     releases: AtomicU64,
     /// One more than `releases` was when a writer last gave up.

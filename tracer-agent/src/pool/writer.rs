@@ -12,6 +12,9 @@ pub const HEADER_WORDS: usize = size_of::<Header>() / 8;
 /// The kind of record with which an agent's own thread offers to make calls.
 pub const SERVING: u32 = u32::MAX;
 
+/// The kind with which a thread reports on the shortcut that it has taken after its last event.
+pub const REPORTING: u32 = u32::MAX - 1;
+
 const PREFETCHED_WORDS: usize = 32;
 const LOST_BITS: u32 = 40;
 
@@ -25,6 +28,8 @@ pub struct Envelope {
     pub depth: u8,
     /// It comes from the child that the thread has vforked.
     pub is_from_guest: bool,
+    /// A record of the kind [`REPORTING`] will follow.
+    pub takes_shortcut: bool,
     /// Unless this is zero, the thread waits at its chunk's mailbox.
     pub ticket: u32,
 }
@@ -32,7 +37,10 @@ pub struct Envelope {
 impl Envelope {
     #[inline(always)]
     fn wrap(self, header: Header, lost: u64) -> [u64; HEADER_WORDS] {
-        let pid = u32::from(self.words) | u32::from(self.depth) << 16 | u32::from(self.is_from_guest) << 24;
+        let pid = u32::from(self.words)
+            | u32::from(self.depth) << 16
+            | u32::from(self.is_from_guest) << 24
+            | u32::from(self.takes_shortcut) << 25;
         bytemuck::cast(Header { pid, lost: lost | u64::from(self.ticket) << LOST_BITS, ..header })
     }
 
@@ -41,7 +49,13 @@ impl Envelope {
         let header @ Header { pid, lost, .. } = bytemuck::cast(words);
         let ticket = (lost >> LOST_BITS) as u32;
         (
-            Self { words: pid as u16, depth: (pid >> 16) as u8, is_from_guest: pid >> 24 != 0, ticket },
+            Self {
+                words: pid as u16,
+                depth: (pid >> 16) as u8,
+                is_from_guest: pid >> 24 & 1 != 0,
+                takes_shortcut: pid >> 25 != 0,
+                ticket,
+            },
             Header { lost: lost % (1 << LOST_BITS), ..header },
         )
     }

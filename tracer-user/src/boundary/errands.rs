@@ -41,6 +41,9 @@ impl Boundary {
         errand: &mut Errand,
         thread: &mut Option<Box<dyn Waiting>>,
     ) -> Option<Option<Value>> {
+        if let Some(outcome) = thread.as_mut().and_then(|thread| thread.take_answer(errand.call)) {
+            return Some(self.admit(errand.call, outcome));
+        }
         let now = clock::now();
         let deadline =
             *errand.deadline.get_or_insert(Time::from_nanos(now.nanos.saturating_add(self.patience.nanos)));
@@ -71,7 +74,12 @@ impl Boundary {
                 "it took longer than the time limit"
             }
         };
-        let call = self.spec.call(errand.call);
+        Some(self.admit(errand.call, outcome.unwrap_or_else(|| Err(anyhow!(lateness)))))
+    }
+
+    /// Notes a failure, which a result of the wrong type is too.
+    fn admit(&mut self, call: u32, outcome: Result<Value>) -> Option<Value> {
+        let call = self.spec.call(call);
         let admit = |value: Value| {
             let (wanted, found) = (call.result.unwrap_or(pltrace_monitor::ValueType::Any), value.type_name());
             match value {
@@ -83,11 +91,11 @@ impl Boundary {
                     .ok_or_else(|| anyhow!("it gave a {found} where the spec needs {}", wanted.described())),
             }
         };
-        let outcome = outcome.unwrap_or_else(|| Err(anyhow!(lateness))).and_then(admit);
+
         let describe = |error| {
             format!("{}: the call failed: {}", self.spec.locate(call.span), Printable(&format!("{error:#}")))
         };
-        Some(outcome.map_err(|error| self.failures.push(describe(error))).ok())
+        outcome.and_then(admit).map_err(|error| self.failures.push(describe(error))).ok()
     }
 
     fn start(&mut self, errand: &mut Errand, thread: &mut Option<Box<dyn Waiting>>) -> Result<()> {
@@ -123,6 +131,12 @@ impl Boundary {
 
     /// Makes the calls that have been ordered, and then this one, while everything else waits.
     pub fn ask(&mut self, question: Option<&Question>) -> Option<Value> {
+        if let Some((question, thread)) =
+            question.zip(self.waiting.as_mut()).filter(|_| self.errands.is_empty())
+            && let Some(outcome) = thread.take_answer(question.number)
+        {
+            return self.admit(question.number, outcome);
+        }
         self.errands.extend(
             question.map(|question| Errand::new(question.number, question.arguments, question.stamp)),
         );

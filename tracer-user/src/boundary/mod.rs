@@ -4,6 +4,7 @@ pub mod c_block;
 mod commands;
 mod errands;
 mod placement;
+pub mod shortcut;
 mod workers;
 
 use std::collections::VecDeque;
@@ -21,6 +22,21 @@ use crate::privileges::Identity;
 /// A thread that waits for pltrace: until its event's rules are done, or as an agent's own, for calls to make.
 /// If this is dropped, it simply goes on.
 pub trait Waiting {
+    /// False while it makes the calls of its shortcut. Nothing else may be asked of it until then.
+    fn is_ready(&mut self) -> bool {
+        true
+    }
+
+    /// Its shortcut has left it nothing to wait for.
+    fn has_gone_on(&self) -> bool {
+        false
+    }
+
+    /// The outcome of a call that it has made on its shortcut.
+    fn take_answer(&mut self, _call: u32) -> Option<Result<Value>> {
+        None
+    }
+
     /// Notes a `deny`, `throw` or `suspend`, which takes effect when it is released.
     fn enforce(&mut self, effect: Effect, arguments: &[Value]) -> Result<()>;
 
@@ -41,7 +57,7 @@ pub trait Waiting {
 
 pub struct Boundary {
     spec: Spec,
-    patience: Time,
+    pub patience: Time,
     /// The thread of the event at hand, and the calls that its rules have ordered.
     pub waiting: Option<Box<dyn Waiting>>,
     pub errands: VecDeque<Errand>,

@@ -171,7 +171,7 @@ impl<'a> LiveRun<'a> {
             let is_needed = self.turn_hastily()? == Condition::Behind || self.sink.has_answered;
             let patience = if is_needed {
                 0
-            } else if self.merger.holds_a_thread() {
+            } else if self.merger.holds_a_thread() || self.sink.awaits_report() {
                 1
             } else {
                 DRAIN_MILLISECONDS

@@ -1,6 +1,6 @@
 //! The JVMs of a run, from when each is hooked until it exits or is restored.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 use std::thread::JoinHandle;
@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use pltrace_agent::channel::Channel;
-use pltrace_agent::pool::SERVING;
+use pltrace_agent::pool::{REPORTING, SERVING};
 use pltrace_agent::protocol::{Calls, Command, Report, Term};
 use pltrace_monitor::{Diagnostic, Object, Printable, Spec, Time};
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
@@ -25,7 +25,7 @@ use super::newcomers::{Newcomers, has_token};
 use super::patterns::Wanted;
 use super::records::{Decoder, home};
 use super::stage::Stage;
-use super::waiting::{Abilities, WaitingThread};
+use super::waiting::{Abilities, Threads};
 use crate::clock;
 use crate::order::{Content, Item, Lane};
 use crate::pool::{PoolReader, Record};
@@ -72,7 +72,7 @@ pub struct Attached {
 struct Machine {
     agent: Agent,
     pool: Option<PoolReader>,
-    abilities: Rc<Abilities>,
+    threads: Threads,
     /// It ran unseen until it answered `Start`.
     is_catching_up: bool,
     has_answered: bool,
@@ -165,8 +165,11 @@ impl Attached {
         pool.iter().for_each(|pool| pool.set_enabled(self.is_enabled));
         let (patterns, first_object) =
             (Wanted::patterns_for(&self.wanted, agent.roles), 1 + self.started * OBJECTS_IN_A_MACHINE);
-        let mut calls =
-            Calls { serves: self.repertoire.serves(agent.roles), ..self.repertoire.calls.clone() };
+        let mut calls = Calls {
+            serves: self.repertoire.serves(agent.roles),
+            own: self.repertoire.own(&self.spec, agent.roles),
+            ..self.repertoire.calls.clone()
+        };
         let own = self
             .repertoire
             .blocks
@@ -191,7 +194,7 @@ impl Attached {
         self.machines.push(Machine {
             agent,
             pool,
-            abilities,
+            threads: Threads { machine: abilities, promises: HashMap::new() },
             is_catching_up,
             has_answered: false,
             has_left: false,
@@ -355,29 +358,27 @@ impl Source for Attached {
                 has_more = pool.drain(
                     (now, is_last),
                     lane,
-                    |Record { header, mut stamp, body, waiter, .. }, lane| {
+                    |Record { header, envelope, mut stamp, body, waiter }, lane| {
                         let (words, bytes) = body.split_first_chunk().unwrap_or((&[0; _], &[]));
                         let bytes =
                             bytemuck::cast_slice(bytes).get(..header.detail as usize).unwrap_or_default();
-                        let (tid, machine) = (stamp.tid, &machine.abilities);
-                        let thread = |waiter, event| {
-                            Box::new(WaitingThread {
-                                waiter,
-                                machine: machine.clone(),
-                                tid,
-                                event,
-                                verdict: None,
-                                suspends: false,
-                            })
-                        };
+                        let (tid, threads) = (stamp.tid, &mut machine.threads);
                         let content = match waiter {
-                            Some(waiter) if header.kind == SERVING => Content::Servant(thread(waiter, None)),
+                            Some(waiter) if header.kind == SERVING => {
+                                Content::Servant(threads.waiting(waiter, tid, None))
+                            }
+                            waiter if header.kind == REPORTING => {
+                                return threads.take_report(tid, (words[0] != 0, bytes), waiter);
+                            }
                             waiter => match (
                                 self.decoder.decode(&mut stamp, words, bytes, &mut lane.values),
                                 waiter,
                             ) {
                                 (Content::Event(id, arguments), Some(waiter)) => {
-                                    Content::Blocking(id, arguments, thread(waiter, Some(id)))
+                                    Content::Blocking(id, arguments, threads.waiting(waiter, tid, Some(id)))
+                                }
+                                (Content::Event(id, arguments), None) if envelope.takes_shortcut => {
+                                    Content::Blocking(id, arguments, threads.hurried(tid, id))
                                 }
                                 (content, _) => content,
                             },

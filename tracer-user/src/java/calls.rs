@@ -87,6 +87,15 @@ impl Repertoire {
         self.abilities.values().any(|ability| ability.is_for_servants && ability.roles & roles != 0)
     }
 
+    /// See [`Calls::own`].
+    pub fn own(&self, spec: &Spec, roles: Roles) -> BTreeMap<u32, (usize, Option<ValueType>)> {
+        let own = self
+            .abilities
+            .iter()
+            .filter(|(_, ability)| ability.roles & roles != 0 && !ability.events.is_empty());
+        own.map(|(&call, ability)| (call, (ability.term, spec.call(call).result))).collect()
+    }
+
     fn add(&mut self, term: Term) -> usize {
         self.calls.terms.push(term);
         self.calls.terms.len() - 1

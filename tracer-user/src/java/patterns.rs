@@ -4,7 +4,8 @@ use pltrace_agent::message::MAX_PATTERNS;
 use pltrace_agent::protocol::{self, CONSTRUCTOR, Moment, Root};
 use pltrace_common::plan::MAX_VALUES;
 use pltrace_monitor::ast::{MethodPattern, Name, Pattern, PatternArgument};
-use pltrace_monitor::{Diagnostic, EventId, Extraction, Read, Span, Spec, Step, ValueType};
+use pltrace_monitor::shortcut::Shortcut;
+use pltrace_monitor::{Diagnostic, EventId, EventType, Extraction, Read, Span, Spec, Step, ValueType};
 
 use crate::target::{Roles, Target};
 
@@ -51,6 +52,7 @@ impl Wanted {
                             is_pooled: is_inline || event.blocks,
                             blocks: event.blocks,
                             may_be_denied: event.may_be_denied,
+                            shortcut: shortcut(event, extraction),
                             ..pattern
                         },
                     }),
@@ -92,6 +94,7 @@ fn pattern(
         is_pooled: false,
         blocks: false,
         may_be_denied: false,
+        shortcut: None,
         class: text(&written.class)
             .filter(|class| written.method.is_none() || !protocol::is_called("java/lang/Object", class)),
         method: text(&written.method).unwrap_or(CONSTRUCTOR.into()),
@@ -102,6 +105,17 @@ fn pattern(
         reads: extraction.reads.iter().map(|path| read(path, written, outcome)).collect::<Result<_, _>>()?,
         filter: extraction.filter.clone().filter(|(code, _)| code.is_self_contained()),
     })
+}
+
+/// The agent must know the arguments, and whether `when` lets the event through.
+fn shortcut(event: &EventType, extraction: &Extraction) -> Option<(Shortcut, Vec<(usize, ValueType)>)> {
+    let reads = extraction
+        .plain_reads()
+        .filter(|_| extraction.filter.as_ref().is_none_or(|(code, _)| code.is_self_contained()))?;
+    Some((
+        event.shortcut.clone()?,
+        reads.into_iter().zip(event.parameters.iter().map(|parameter| parameter.value_type)).collect(),
+    ))
 }
 
 fn read(

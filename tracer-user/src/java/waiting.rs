@@ -1,33 +1,35 @@
 //! A JVM's thread that waits for pltrace.
 
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use pltrace_agent::message;
 use pltrace_agent::pool::{Presence, verb};
-use pltrace_agent::protocol::{Errand, Reply};
+use pltrace_agent::protocol::{Errand, Replies, Reply};
 use pltrace_monitor::{Effect, EventId, Spec, Value, ValueType};
 
 use super::calls::{Ability, Repertoire};
 use super::hotspot;
 use super::records::home;
 use crate::boundary::Waiting;
+use crate::boundary::shortcut::{MAX_PROMISES, Promise, Report};
 use crate::pool::{TOO_LATE, Waiter};
 use crate::report::console;
 use crate::target::Roles;
 
 const STOP_PATIENCE: Duration = Duration::from_secs(1);
 
-pub struct WaitingThread {
-    pub waiter: Waiter,
-    pub machine: Rc<Abilities>,
+struct WaitingThread {
+    waiter: Waiter,
+    machine: Rc<Abilities>,
     /// The kernel's id, even for a virtual thread.
-    pub tid: u32,
+    tid: u32,
     /// Absent for one of the agent's own.
-    pub event: Option<EventId>,
-    pub verdict: Option<Errand>,
-    pub suspends: bool,
+    event: Option<EventId>,
+    verdict: Option<Errand>,
+    suspends: bool,
 }
 
 pub struct Abilities {
@@ -35,6 +37,53 @@ pub struct Abilities {
     pub roles: Roles,
     pub spec: Spec,
     pub repertoire: Rc<Repertoire>,
+}
+
+/// The threads of one JVM that wait, or are on a shortcut.
+pub struct Threads {
+    pub machine: Rc<Abilities>,
+    /// By the kernel's id.
+    pub promises: HashMap<u32, (EventId, Promise)>,
+}
+
+impl Threads {
+    pub fn waiting(&self, waiter: Waiter, tid: u32, event: Option<EventId>) -> Box<dyn Waiting> {
+        Box::new(WaitingThread {
+            waiter,
+            machine: self.machine.clone(),
+            tid,
+            event,
+            verdict: None,
+            suspends: false,
+        })
+    }
+
+    pub fn hurried(&mut self, tid: u32, event: EventId) -> Box<dyn Waiting> {
+        let (promise, thread) = Promise::new(self.machine.pid);
+        (self.promises.len() < MAX_PROMISES).then(|| self.promises.insert(tid, (event, promise)));
+        thread
+    }
+
+    pub fn take_report(&mut self, tid: u32, (has_enforced, bytes): (bool, &[u8]), waiter: Option<Waiter>) {
+        if let (Some((event, promise)), Ok(replies)) =
+            (self.promises.remove(&tid), postcard::from_bytes::<Replies>(bytes))
+        {
+            let answers =
+                replies.into_iter().map(|(call, reply)| (call, value_of(reply, self.machine.pid))).collect();
+            promise.keep(Report {
+                answers,
+                has_enforced,
+                thread: waiter.map(|waiter| self.waiting(waiter, tid, Some(event))),
+            });
+        }
+    }
+}
+
+fn value_of(reply: Reply, pid: u32) -> Result<Value, String> {
+    let (mut values, (words, bytes)) = (Vec::new(), reply?);
+    message::decode(&words, &bytes, home(pid), &mut values)
+        .and_then(|_| values.pop())
+        .ok_or_else(|| "its reply makes no sense".into())
 }
 
 impl WaitingThread {
@@ -123,11 +172,7 @@ impl Waiting for WaitingThread {
 
     fn poll(&mut self) -> Option<Result<Value>> {
         let read = |bytes: Vec<u8>| {
-            let (mut values, (words, bytes)) =
-                (Vec::new(), postcard::from_bytes::<Reply>(&bytes)?.map_err(|reason| anyhow!(reason))?);
-            message::decode(&words, &bytes, home(self.machine.pid), &mut values)
-                .and_then(|_| values.pop())
-                .context("its reply makes no sense")
+            value_of(postcard::from_bytes(&bytes)?, self.machine.pid).map_err(|reason| anyhow!(reason))
         };
         self.waiter.reply().map(|reply| reply.and_then(read))
     }

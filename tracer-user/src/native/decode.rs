@@ -12,6 +12,7 @@ use pltrace_common::record::{
     EXECUTED, EXITED, FORKED, Header, LOADING, NULL_STRING, OVERLONG_STRING, ProgramRecord, STRING,
     UNREADABLE_STRING,
 };
+use pltrace_monitor::shortcut::Shortcut;
 use pltrace_monitor::{EventId, Object, Process, Stamp, Time, Unreadable, Value, text_from_bytes};
 use smallvec::SmallVec;
 
@@ -29,6 +30,7 @@ pub enum Layout {
         roles: Roles,
         blocks: bool,
         denial: Denial,
+        shortcut: Option<Shortcut>,
         /// For each string parameter of a blocking event, its position and the word with its address.
         addresses: Vec<(usize, usize)>,
         parts: Vec<Part>,

@@ -137,6 +137,7 @@ impl fmt::Display for Fetch {
             Self::OnEntry(value) => write!(f, "on_entry({value})"),
             Self::Entered { register, .. } => write!(f, "on_entry({})", name(*register)),
             Self::Vector { register, .. } => write!(f, "xmm{register}"),
+            Self::Slot(slot) => write!(f, "slot{slot}"),
             Self::Flags => f.write_str("flags"),
             Self::Thread => f.write_str("ids"),
             Self::Unary(Code::Load, address, bytes, offset) => {

@@ -16,6 +16,8 @@ pub enum Fetch {
     Constant(u64),
     /// As it is at the event: when the function is entered, when it returns, or at a place inside it.
     Register(u8),
+    /// What earlier operations have left there.
+    Slot(u8),
     /// Half of a vector register, likewise. Only the agent can read those.
     Vector {
         register: u8,
@@ -188,6 +190,7 @@ impl Assembler<'_> {
                     + self.recalled.iter().position(|known| known == &**kept).ok_or(TooComplex)?);
             }
             Fetch::Flags => return Ok(FLAGS),
+            &Fetch::Slot(slot) => return Ok(slot.into()),
             Fetch::Entered { function, register, frame } => {
                 let (frame, number) = (
                     self.operand(frame, to, free)?,

@@ -130,6 +130,7 @@ impl<'a> SiteWriter<'a> {
             roles: request.roles,
             blocks: request.wanted.event.blocks,
             denial: request.spot.denial(),
+            shortcut: request.wanted.event.shortcut.clone(),
             addresses,
             parts,
             call,

@@ -15,6 +15,7 @@ use pltrace_agent::pool::{CHUNK_WORDS, Control, Envelope, HEADER_WORDS, IS_CLOSE
 use pltrace_common::record::Header;
 use pltrace_monitor::{Stamp, Time};
 
+use super::waiter::parcel;
 use super::{Owned, Pools, Waiter};
 use crate::clock;
 use crate::order::{Content, Item, Lane};
@@ -76,6 +77,12 @@ impl PoolReader {
 
     pub fn set_asleep(&self, is_asleep: bool) {
         self.control().is_asleep.store(is_asleep.into(), SeqCst);
+    }
+
+    /// `pack` is as for a parcel. With none, or if that fails, the threads wait for pltrace.
+    pub fn give_shortcuts(&self, pack: Option<impl FnOnce(u64) -> Vec<u8>>) {
+        let chunk = pack.and_then(|pack| parcel(&self.owned.pool, |offset| Ok(pack(offset))).ok());
+        self.control().shortcuts.store(chunk.map_or(0, |chunk| chunk as u64 + 1), SeqCst);
     }
 
     /// What the target's clock showed at a time.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
 use anyhow::{Context, Result, ensure};
-use pltrace_agent::pool::{Chunk, IS_CLOSED, Mapping, Order, Presence, verb};
+use pltrace_agent::pool::{Chunk, IS_CLOSED, Mapping, Order, Pool, Presence, verb};
 
 pub const TOO_LATE: &str = "its thread stopped waiting at the time limit";
 
@@ -29,16 +29,6 @@ impl Waiter {
         }
     }
 
-    /// `pack` is told how far into the pool the bytes will lie.
-    fn parcel(&self, pack: impl FnOnce(u64) -> Result<Vec<u8>>) -> Result<usize> {
-        let parcel = self.pool.try_claim().context("the buffer is full")?;
-        let offset = (parcel + 1) * size_of::<Chunk>() + std::mem::offset_of!(Chunk, words) + 8;
-        let packed = pack(offset as u64).and_then(|bytes| {
-            self.pool.chunks()[parcel].pack(&bytes).then_some(parcel).context("its strings are too long")
-        });
-        packed.inspect_err(|_| self.pool.release(parcel))
-    }
-
     /// Gives the thread its last order. Returns whether it was still there.
     pub fn dismiss(&self, verbs: u64, value: u64) -> bool {
         self.order(Order { verbs, value, parcel: None })
@@ -46,7 +36,7 @@ impl Waiter {
 
     /// The same with a parcel, which the thread closes when it has read it.
     pub fn dismiss_with(&self, verbs: u64, bytes: Vec<u8>) -> Result<bool> {
-        let parcel = self.parcel(|_| Ok(bytes))?;
+        let parcel = parcel(&self.pool, |_| Ok(bytes))?;
         let is_taken = self.order(Order { verbs, value: 0, parcel: Some(parcel) });
         if !is_taken {
             self.pool.chunks()[parcel].progress.store(IS_CLOSED, Release);
@@ -56,7 +46,7 @@ impl Waiter {
 
     pub fn call(&mut self, pack: impl FnOnce(u64) -> Result<Vec<u8>>) -> Result<()> {
         ensure!(self.parcel.is_none(), "its thread is still in an earlier call");
-        let parcel = self.parcel(pack)?;
+        let parcel = parcel(&self.pool, pack)?;
         let is_taken = self.order(Order { verbs: verb::CALL, value: 0, parcel: Some(parcel) });
         if !is_taken {
             self.pool.release(parcel);
@@ -81,4 +71,14 @@ impl Drop for Waiter {
     fn drop(&mut self) {
         self.order(Order::default());
     }
+}
+
+/// `pack` is told how far into the pool the bytes will lie.
+pub(super) fn parcel(pool: &Pool, pack: impl FnOnce(u64) -> Result<Vec<u8>>) -> Result<usize> {
+    let parcel = pool.try_claim().context("the buffer is full")?;
+    let offset = (parcel + 1) * size_of::<Chunk>() + std::mem::offset_of!(Chunk, words) + 8;
+    let packed = pack(offset as u64).and_then(|bytes| {
+        pool.chunks()[parcel].pack(&bytes).then_some(parcel).context("its strings are too long")
+    });
+    packed.inspect_err(|_| pool.release(parcel))
 }

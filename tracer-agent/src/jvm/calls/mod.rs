@@ -3,11 +3,12 @@
 pub mod members;
 pub mod operands;
 
+use alloc::collections::BTreeMap;
 use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
 
-use pltrace_evaluator::Value;
+use pltrace_evaluator::{Value, ValueType};
 
 use self::members::Choices;
 use self::operands::{Operand, converted};
@@ -21,12 +22,16 @@ use crate::protocol::{Calls, Reply, Step, Term};
 
 pub type Outcome<T> = Result<T, String>;
 
-/// Each with what it has turned out to mean.
-pub struct Terms(Vec<(Term, Choices)>);
+pub struct Terms {
+    /// Each with what it has turned out to mean.
+    all: Vec<(Term, Choices)>,
+    /// See [`Calls::own`].
+    pub own: BTreeMap<u32, (usize, Option<ValueType>)>,
+}
 
 impl Terms {
     pub fn new(calls: Calls) -> Self {
-        Self(calls.terms.into_iter().map(|term| (term, Choices::default())).collect())
+        Self { all: calls.terms.into_iter().map(|term| (term, Choices::default())).collect(), own: calls.own }
     }
 }
 
@@ -85,7 +90,7 @@ impl Evaluation<'_> {
     }
 
     fn term(&self, term: usize) -> Outcome<Operand> {
-        let (term, choices) = &self.session.terms.0[term];
+        let (term, choices) = &self.session.terms.all[term];
         match term {
             Term::Supplied(position) => self.operand(&self.arguments[*position]),
             Term::Class(name) => choices.class(self.vm, || self.find_class(name)).map(Operand::Class),

@@ -19,7 +19,7 @@ pub struct Sink<'a> {
     pub has_answered: bool,
     /// The threads have all been let go.
     pub is_leaving: bool,
-    /// Present if the spec has calls.
+    /// Present if the spec has calls or shortcuts.
     schedule: Option<Box<Schedule>>,
     uses_exits: bool,
     intervenes: bool,
@@ -30,10 +30,11 @@ impl<'a> Sink<'a> {
     pub fn new(mut session: Session<'a>, boundary: Boundary) -> Self {
         session.monitor.observer_mut().boundary = Some(boundary);
         let spec = session.monitor.spec();
-        let has_calls =
-            spec.interventions().iter().any(|intervention| matches!(intervention.effect, Effect::Call(_)));
+        let may_put_aside =
+            spec.interventions().iter().any(|intervention| matches!(intervention.effect, Effect::Call(_)))
+                || spec.events().any(|event| event.shortcut.is_some());
         let (schedule, uses_exits, intervenes) = (
-            has_calls.then(|| Schedule::new(spec).into()),
+            may_put_aside.then(|| Schedule::new(spec).into()),
             spec.uses(EventId::EXIT),
             !spec.interventions().is_empty(),
         );
@@ -104,6 +105,7 @@ impl<'a> Sink<'a> {
     }
 
     fn release(&mut self, event: &Event, thread: Box<dyn Waiting>) {
+        self.has_answered |= !thread.has_gone_on();
         if let Err(error) = thread.release() {
             let failure = format!(
                 "`{}` was not answered: {error:#}",
@@ -111,7 +113,6 @@ impl<'a> Sink<'a> {
             );
             self.boundary().failures.push(failure);
         }
-        self.has_answered = true;
     }
 
     /// The program has not done what the rules take it to have done, which is as bad as an event that was missed.
@@ -139,6 +140,11 @@ impl<'a> Sink<'a> {
     /// Whether so many events wait for calls that further ones should stay where they are.
     pub fn is_full(&self) -> bool {
         self.schedule.as_ref().is_some_and(|schedule| schedule.is_full())
+    }
+
+    /// Whether a thread has yet to report on its shortcut, which it will do without ringing.
+    pub fn awaits_report(&self) -> bool {
+        self.schedule.as_ref().is_some_and(|schedule| schedule.awaits_report())
     }
 
     /// Every event before this time has been seen to.

@@ -1,24 +1,28 @@
 //! Lets events overtake one that waits for a call, where that cannot change what any rule does.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use pltrace_monitor::{
-    Answer, Claims, Dependencies, Effect, Event, EventId, Input, Pending, Spec, Stamp, Time, Value,
+    Answer, Call, Claims, Dependencies, Effect, Event, EventId, Input, Pending, Spec, Stamp, Time, Value,
 };
 use smallvec::SmallVec;
 
 use super::Sink;
 use crate::boundary::{Errand, Waiting};
+use crate::clock;
 
 const MAX_HELD: usize = 1 << 18;
+/// A report lies behind the events that were raised meanwhile.
+const MAX_HELD_FOR_REPORT: usize = 8 * MAX_HELD;
 /// Past this, comparing an event with all that is held would take longer than holding it too.
 const MAX_CLAIMS: usize = 1024;
 
 pub struct Schedule {
     dependencies: Dependencies,
     of_time: Claims,
-    /// The events that can set off a call.
+    /// The events that can set off a call, and those of them that can set off a monitor-side block.
     calling: Vec<EventId>,
+    working: Vec<EventId>,
     tasks: Vec<Task>,
     held: VecDeque<Held>,
     /// Those of the tasks, and of what is held.
@@ -41,6 +45,8 @@ enum Held {
 /// An event that has begun, and waits for calls: first those of its actions, and then its question.
 struct Task {
     event: OwnedEvent,
+    /// Until its thread is ready, when it will be given up.
+    deadline: Option<Time>,
     thread: Option<Box<dyn Waiting>>,
     errands: VecDeque<Errand>,
     pending: Option<Pending>,
@@ -59,17 +65,19 @@ impl OwnedEvent {
 
 impl Schedule {
     pub fn new(spec: &Spec) -> Self {
-        let calls =
-            spec.interventions().iter().filter(|intervention| matches!(intervention.effect, Effect::Call(_)));
-        let (dependencies, mut calling) =
-            (Dependencies::of(spec), Vec::from_iter(calls.flat_map(|call| call.causes.clone())));
-        calling.sort();
-        calling.dedup();
+        let causing = |is_meant: fn(&Call) -> bool| {
+            let calls = spec.interventions().iter().filter(
+                |intervention| matches!(intervention.effect, Effect::Call(call) if is_meant(spec.call(call))),
+            );
+            Vec::from_iter(BTreeSet::from_iter(calls.flat_map(|call| call.causes.clone())))
+        };
+        let dependencies = Dependencies::of(spec);
         let (tasks, held, claimed) = Default::default();
         Self {
             of_time: dependencies.of_time(),
             dependencies,
-            calling,
+            calling: causing(|_| true),
+            working: causing(|call| call.side.is_none()),
             tasks,
             held,
             claimed,
@@ -82,7 +90,11 @@ impl Schedule {
     }
 
     pub fn is_full(&self) -> bool {
-        self.held.len() > MAX_HELD
+        self.held.len() > MAX_HELD && (self.held.len() > MAX_HELD_FOR_REPORT || !self.awaits_report())
+    }
+
+    pub fn awaits_report(&self) -> bool {
+        self.tasks.iter().any(|task| task.deadline.is_some())
     }
 
     pub fn oldest(&self) -> Option<Time> {
@@ -124,21 +136,31 @@ impl Schedule {
         self.held.push_back(held);
     }
 
-    fn run(&mut self, input: &Input, thread: Option<Box<dyn Waiting>>, sink: &mut Sink) {
+    fn run(&mut self, input: &Input, mut thread: Option<Box<dyn Waiting>>, sink: &mut Sink) {
+        let is_ready = thread.as_mut().is_none_or(|thread| thread.is_ready());
+        let slow = if thread.as_ref().is_some_and(|thread| thread.has_gone_on()) {
+            &self.working
+        } else {
+            &self.calling
+        };
         let event = match input {
-            Input::Event(event) if self.calling.contains(&event.id) && !sink.session.has_stopped() => event,
+            Input::Event(event) if (!is_ready || slow.contains(&event.id)) && !sink.session.has_stopped() => {
+                event
+            }
             _ => return sink.apply(input, thread),
         };
         // The clocks' own calls are not this event's.
         sink.apply(&Input::Time(event.stamp.time), None);
-        let mut task = Task {
+        let task = Task {
             event: OwnedEvent::of(event),
+            deadline: Some(Time::from_nanos(
+                event.stamp.time.nanos.saturating_add(sink.boundary().patience.nanos),
+            )),
             thread,
             errands: VecDeque::new(),
             pending: None,
             answers: Vec::new(),
         };
-        task.enter(sink, None);
         if let Some(task) = task.advance(sink) {
             self.claimed.add(&self.dependencies.of_event(event));
             self.tasks.push(task);
@@ -207,6 +229,13 @@ impl Task {
 
     /// Gives it back if it is not yet done.
     fn advance(mut self, sink: &mut Sink) -> Option<Self> {
+        if let Some(deadline) = self.deadline {
+            if !self.thread.as_mut().is_none_or(|thread| thread.is_ready()) && clock::now() < deadline {
+                return Some(self);
+            }
+            self.deadline = None;
+            self.enter(sink, None);
+        }
         while let Some(errand) = self.errands.front_mut() {
             let Some(answer) = sink.boundary().advance(errand, &mut self.thread) else { return Some(self) };
             self.errands.pop_front();

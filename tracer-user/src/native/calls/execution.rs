@@ -28,6 +28,8 @@ pub struct Linkage {
     pub linked: HashSet<u32>,
     pub pool: u64,
     pub process: Process,
+    /// Since the agent was last given its shortcuts.
+    pub has_changed: bool,
 }
 
 pub struct Execution {
@@ -145,7 +147,7 @@ impl Execution {
             ),
             _ => Value::Null,
         };
-        linkage.linked.insert(self.number);
+        linkage.has_changed |= linkage.linked.insert(self.number) && routine.linking_steps > 0;
         Ok(Some(value))
     }
 }

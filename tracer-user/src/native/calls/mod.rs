@@ -5,6 +5,7 @@ mod compile;
 mod declarations;
 mod execution;
 mod passing;
+mod shortcuts;
 
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
@@ -14,6 +15,7 @@ use pltrace_monitor::{Binary, Call, EventId};
 pub use self::compile::Compiler;
 pub use self::execution::{Execution, Linkage};
 pub use self::passing::Passing;
+pub use self::shortcuts::{Answers, Shortcuts};
 use super::capture::Captured;
 use super::fetch::Fetch;
 use crate::target::FileIdentity;

@@ -5,6 +5,7 @@ mod family;
 pub mod hooking;
 mod image;
 mod lodging;
+mod records;
 mod region;
 mod resident;
 mod summoning;
@@ -16,23 +17,21 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use pltrace_agent::hooks::layout::request;
-use pltrace_agent::pool::SERVING;
-use pltrace_common::record::Header;
-use pltrace_monitor::{Time, Value};
+
+use pltrace_monitor::Time;
 
 use self::executions::Executions;
 use self::family::{Following, Request};
 pub use self::image::Loadable;
 use self::lodging::{Lodging, is_pool};
 use self::resident::{Part, Resident};
-use self::waiting::WaitingThread;
+
 use super::coverage::Coverage;
 use super::decode::Layout;
 use crate::clock;
 use crate::inject::{Memory, Stopped};
 use crate::order::{Content, Item, Lane};
-use crate::pool::{Pools, Record};
+use crate::pool::Pools;
 use crate::report::console;
 use crate::target::{FileIdentity, Process, Roles, Target};
 
@@ -314,75 +313,6 @@ impl Hooks {
 impl Drop for Hooks {
     fn drop(&mut self) {
         self.detach();
-    }
-}
-
-impl Member {
-    #[inline(always)]
-    fn read(
-        &mut self,
-        until: (Time, bool),
-        lane: &mut Lane,
-        layouts: &[Layout],
-        requests: &mut Vec<Request>,
-    ) -> bool {
-        let Some(Resident { reader, decoder, memory, linkage, .. }) = &mut self.resident else {
-            return false;
-        };
-        reader.drain(until, lane, |Record { header, envelope, mut stamp, body, waiter }, lane| {
-            let (host, parent) = (stamp.pid, stamp.tid);
-            if envelope.is_from_guest
-                && let Some(&guest) = self.guests.get(&parent)
-            {
-                (stamp.pid, stamp.tid) = (guest, guest);
-            }
-            if header.kind == SERVING {
-                let servant = waiter.map(|waiter| {
-                    Content::Servant(WaitingThread::new(waiter, (memory, linkage), stamp, None))
-                });
-                return servant.into_iter().for_each(|content| lane.push(Item { stamp, lost: 0, content }));
-            }
-            if header.kind >= request::FIRST {
-                let words = body.first_chunk().copied().unwrap_or_default();
-                return requests.extend(waiter.map(|waiter| Request {
-                    kind: header.kind,
-                    host,
-                    parent,
-                    stamp,
-                    words,
-                    waiter,
-                }));
-            }
-            let layout = layouts.get(header.kind as usize);
-            // A thread's strings are kept apart from those of its signal handlers.
-            let header =
-                Header { pid: stamp.pid, tid: header.tid ^ u32::from(envelope.depth) << 24, ..header };
-            let content = match layout {
-                Some(Layout::Event { roles, .. }) if roles & self.roles == 0 => Some(Content::damaged(host)),
-                _ => decoder.take(header, &mut stamp, bytemuck::cast_slice(body), layouts, &mut lane.values),
-            };
-            let content = match (content, waiter, layout) {
-                (
-                    Some(Content::Event(id, arguments)),
-                    Some(waiter),
-                    Some(Layout::Event { denial, addresses, .. }),
-                ) => {
-                    let mut thread =
-                        WaitingThread::new(waiter, (memory, linkage), stamp, Some((id, *denial)));
-                    let objects = lane.values[arguments.clone()].iter().filter_map(|value| {
-                        if let Value::Object(object) = value { Some(object.address) } else { None }
-                    });
-                    thread.objects.extend(objects);
-                    thread.strings.extend(
-                        addresses.iter().filter_map(|&(position, word)| Some((position, *body.get(word)?))),
-                    );
-                    Content::Blocking(id, arguments, thread)
-                }
-                (Some(content), ..) => content,
-                (None, ..) => return,
-            };
-            lane.push(Item { stamp, lost: 0, content });
-        })
     }
 }
 

@@ -17,6 +17,7 @@ use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use super::hooking::Hooking;
 use super::image::{AGENT, Loadable};
 use super::lodging::{Lodging, POOL_NAME};
+use super::records::Haste;
 use super::region::Region;
 use crate::inject::{Memory, Remote, Sandbox, Stopped, Vdso};
 use crate::native::calls::Linkage;
@@ -35,6 +36,7 @@ pub struct Resident {
     /// Where a hook calls.
     pub entry: u64,
     pub linkage: Rc<RefCell<Linkage>>,
+    pub haste: Haste,
     /// By inode, the files that are mapped.
     files: HashMap<u64, Option<FileIdentity>>,
     /// By file and bias, the place of its region.
@@ -114,6 +116,7 @@ impl Resident {
         let linkage = RefCell::new(Linkage { pool: lodging.pool(), ..Linkage::default() }).into();
         Ok(Self {
             memory: memory.into(),
+            haste: Haste::default(),
             linkage,
             lodging,
             reader,
@@ -144,7 +147,8 @@ impl Resident {
         let (memory, files) = (memory.into(), self.files.clone());
         Ok(Self {
             memory,
-            linkage: Rc::new((*self.linkage).clone()),
+            haste: Haste::default(),
+            linkage: RefCell::new(Linkage { has_changed: true, ..self.linkage.borrow().clone() }).into(),
             lodging,
             reader,
             decoder: Decoder::default(),
@@ -201,7 +205,8 @@ impl Resident {
 
     /// Notes where the files that calls need are. Returns whether the blocks are all there too.
     fn link(&self, code: &[&MemoryMap]) -> bool {
-        let Linkage { library, biases, blocks, .. } = &mut *self.linkage.borrow_mut();
+        let Linkage { library, biases, blocks, has_changed, .. } = &mut *self.linkage.borrow_mut();
+        *has_changed = true;
         let bias_of = |map: &&MemoryMap| {
             let file = self.files[&map.inode]?;
             let &(address, offset) = library.anchors.get(&file)?;

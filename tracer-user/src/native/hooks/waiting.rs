@@ -24,36 +24,48 @@ pub struct WaitingThread {
     waiter: Waiter,
     memory: Rc<Memory>,
     linkage: Rc<RefCell<Linkage>>,
-    stamp: Stamp,
-    /// Absent for one of the agent's own.
-    event: Option<(EventId, Denial)>,
-    /// The addresses that the program has handed over and cannot have freed, since this thread still waits.
-    pub objects: SmallVec<[u64; 4]>,
-    /// By position, where the event's strings are.
-    pub strings: SmallVec<[(usize, u64); 2]>,
+    handover: Handover,
     execution: Option<Box<Execution>>,
     /// The verbs and the value of its last order.
     verdict: (u64, u64),
 }
 
+/// What a thread has brought with it.
+pub struct Handover {
+    pub stamp: Stamp,
+    /// Absent for one of the agent's own.
+    pub event: Option<(EventId, Denial)>,
+    /// The addresses that the program cannot have freed, since this thread still waits.
+    pub objects: SmallVec<[u64; 4]>,
+    /// By position, where the event's strings are.
+    pub strings: SmallVec<[(usize, u64); 2]>,
+}
+
+impl Handover {
+    pub fn of_servant(stamp: Stamp) -> Self {
+        Self { stamp, event: None, objects: SmallVec::new(), strings: SmallVec::new() }
+    }
+
+    pub fn note(&mut self, value: &Value) {
+        if let (Value::Object(object), Some(_)) = (value, self.event) {
+            self.objects.push(object.address);
+        }
+    }
+}
+
 impl WaitingThread {
-    pub fn new(
+    pub fn boxed(
         waiter: Waiter,
         (memory, linkage): (&Rc<Memory>, &Rc<RefCell<Linkage>>),
-        stamp: Stamp,
-        event: Option<(EventId, Denial)>,
-    ) -> Box<Self> {
-        let (objects, strings, execution, verdict) = Default::default();
+        handover: Handover,
+    ) -> Box<dyn Waiting> {
         Box::new(Self {
             waiter,
             memory: memory.clone(),
             linkage: linkage.clone(),
-            stamp,
-            event,
-            objects,
-            strings,
-            execution,
-            verdict,
+            handover,
+            execution: None,
+            verdict: (0, 0),
         })
     }
 }
@@ -65,6 +77,7 @@ impl Waiting for WaitingThread {
             Effect::Deny if self.verdict.0 & verb::DENY != 0 => {}
             Effect::Deny => {
                 let (verbs, value) = self
+                    .handover
                     .event
                     .map_or(Denial::NO_CALL, |(_, denial)| denial)
                     .order(arguments.first())
@@ -77,7 +90,7 @@ impl Waiting for WaitingThread {
     }
 
     fn pid(&self) -> u32 {
-        self.stamp.pid
+        self.handover.stamp.pid
     }
 
     fn is_gone(&self) -> bool {
@@ -86,22 +99,23 @@ impl Waiting for WaitingThread {
 
     fn can_make(&self, call: u32) -> bool {
         let is_meant = |routine: &Rc<Routine>| {
-            self.event.map_or(routine.is_for_servants, |(event, _)| routine.events.contains(&event))
+            self.handover.event.map_or(routine.is_for_servants, |(event, _)| routine.events.contains(&event))
         };
         self.linkage.borrow().library.routines.get(&call).is_some_and(is_meant)
     }
 
     fn start(&mut self, call: u32, arguments: &[Value]) -> Result<()> {
         let linkage = self.linkage.borrow();
-        let is_stale = |value: &Value| matches!(value, Value::Object(object) if object.process.pid != self.stamp.pid || !self.objects.contains(&object.address));
+        let is_stale = |value: &Value| matches!(value, Value::Object(object) if object.process.pid != self.handover.stamp.pid || !self.handover.objects.contains(&object.address));
         ensure!(
             !arguments.iter().any(is_stale),
             "it was given an address whose event no longer blocks, and which may have been freed"
         );
         let address = |supplied: &Supplied| {
-            let (_, position) =
-                supplied.origin.filter(|&(event, _)| self.event.is_some_and(|(own, _)| own == event))?;
-            self.strings.iter().find(|&&(other, _)| other == position).map(|&(_, address)| address)
+            let (_, position) = supplied
+                .origin
+                .filter(|&(event, _)| self.handover.event.is_some_and(|(own, _)| own == event))?;
+            self.handover.strings.iter().find(|&&(other, _)| other == position).map(|&(_, address)| address)
         };
         let supplied = linkage.library.routines.get(&call).map_or(&[][..], |routine| &routine.call.supplied);
         self.execution =
@@ -115,15 +129,13 @@ impl Waiting for WaitingThread {
             .as_mut()?
             .advance(&mut self.waiter, &self.memory, &mut self.linkage.borrow_mut())
             .transpose()?;
-        if let (Ok(Value::Object(object)), Some(_)) = (&outcome, self.event) {
-            self.objects.push(object.address);
-        }
+        outcome.iter().for_each(|value| self.handover.note(value));
         self.execution = None;
         Some(outcome)
     }
 
     fn release(self: Box<Self>) -> Result<()> {
-        let ((verbs, value), Stamp { pid, tid, .. }) = (self.verdict, self.stamp);
+        let ((verbs, value), Stamp { pid, tid, .. }) = (self.verdict, self.handover.stamp);
         let stopped =
             (verbs & verb::SUSPEND != 0 && Process::has_thread(pid, tid)).then(|| Stopped::one(tid));
         let verbs = if matches!(stopped, Some(Ok(_))) { verbs } else { verbs & !verb::SUSPEND };

@@ -279,8 +279,11 @@ impl Scopes {
                 // Later events may have overtaken this one, and even have pushed it out.
                 let mut history = table.history.events(row, program, keys, latest);
                 history.retain(|past| past.index <= now);
+                history.sort_by_key(|past| past.index);
+                let is_there =
+                    history.last().is_some_and(|past| past.index == now && past.name == event.name);
                 history.extend(
-                    (history.is_empty() && latest > now)
+                    (!is_there && latest > now)
                         .then(|| PastEvent::new(event, occurrence.arguments, now, occurrence.stamp)),
                 );
                 history

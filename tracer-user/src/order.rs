@@ -91,9 +91,53 @@ impl Lane {
         }
     }
 
+    /// [`Self::push`] for an event whose arguments are the last values. It builds the item in its place.
+    #[inline(always)]
+    pub fn push_event(&mut self, stamp: Stamp, id: EventId, arguments: usize) {
+        let item = || Item {
+            stamp,
+            lost: 0,
+            content: Content::Event(id, self.values.len() - arguments..self.values.len()),
+        };
+        if self.items.len() == self.items.capacity()
+            || self.items.back().is_some_and(|last| last.stamp.time > stamp.time) && !self.is_unsorted
+        {
+            return self.push(item());
+        }
+        self.items.push_back(item());
+        self.still_since = None;
+    }
+
     pub fn push_exit(&mut self, time: Time, pid: u32) {
         let content = Content::exit(pid, &mut self.values);
         self.push(Item { stamp: Stamp { time, pid, tid: pid }, lost: 0, content });
+    }
+
+    /// Passes on the plain events at its front, and gives their number unless `take` has had enough.
+    #[inline(always)]
+    fn release_events(
+        &mut self,
+        limit: Time,
+        time: &mut Time,
+        take: &mut impl FnMut(Released) -> bool,
+    ) -> Option<usize> {
+        let (mut count, mut goes_on) = (0, true);
+        while goes_on
+            && let Some(&Item { stamp, lost, content: Content::Event(id, Range { start, end }) }) =
+                self.items.front()
+            && stamp.time < limit
+            && lost <= self.reported_lost
+        {
+            (*time, count) = (stamp.time.max(*time), count + 1);
+            goes_on = take(Released::Input(Input::Event(Event {
+                id,
+                arguments: &self.values[start..end],
+                stamp: Stamp { time: *time, ..stamp },
+            })));
+            // It owns nothing, and this saves finding that out.
+            std::mem::forget(self.items.pop_front());
+        }
+        goes_on.then_some(count)
     }
 
     /// Drops the values of the events that have gone, once those are most of them.
@@ -106,7 +150,7 @@ impl Lane {
                     *arguments = kept.len() - arguments.len()..kept.len();
                 }
             }
-            self.values.clear();
+            self.values.drain(..).filter(|value| !value.owns_memory()).for_each(std::mem::forget);
             self.values.append(&mut kept);
         }
     }
@@ -185,10 +229,17 @@ impl Merger {
     }
 
     fn release_before(&mut self, limit: Time, end: Time, take: &mut impl FnMut(Released) -> bool) -> bool {
-        let first_time = |lane: &&mut Lane| lane.items.front().map_or(limit, |item| item.stamp.time);
-        while let Some(lane) = self.lanes.iter_mut().min_by_key(first_time)
-            && let Some(item) = lane.items.pop_front_if(|item| item.stamp.time < limit)
-        {
+        let first_time = |lane: &Lane| lane.items.front().map_or(limit, |item| item.stamp.time);
+        while let Some((chosen, _)) = self.lanes.iter().enumerate().min_by_key(|(_, lane)| first_time(lane)) {
+            let others = self.lanes.iter().enumerate().filter(|&(other, _)| other != chosen);
+            let (rival, lane) =
+                (others.map(|(_, lane)| first_time(lane)).fold(limit, Time::min), &mut self.lanes[chosen]);
+            match (self.blind_spots == 0).then(|| lane.release_events(rival, &mut self.time, take)) {
+                Some(None) => return false,
+                Some(Some(1..)) => continue,
+                _ => {}
+            }
+            let Some(item) = lane.items.pop_front_if(|item| item.stamp.time < limit) else { break };
             // A gap goes in before time moves on, since a lost event could have stopped a clock.
             let lost = item.lost.saturating_sub(lane.reported_lost);
             lane.reported_lost += lost;

@@ -116,12 +116,13 @@ impl<'a> Session<'a> {
 
     /// Returns whether it wants more.
     pub fn apply_batch(&mut self, batch: &Batch) -> bool {
-        if self.recording.is_some() {
+        if self.recording.is_some() || self.has_stopped {
             // A recording ends with the last input that was taken.
             batch.warnings().for_each(|warning| self.reporter().warning(warning));
             return batch.inputs().all(|input| self.apply(&input));
         }
         let outcome = self.monitor.apply_batch(batch);
+        self.monitor.observer_mut().answers.clear();
         self.wants_more(outcome.is_ok())
     }
 

@@ -4,7 +4,7 @@ use pltrace_evaluator::{Time, Value};
 
 use crate::{Answer, Event, EventId, Input, Stamp};
 
-/// Some inputs of a trace, in order.
+/// Some inputs, in order.
 #[derive(Default)]
 pub struct Batch {
     /// These two are reused from batch to batch; only the first `length` and `used` belong to this one.
@@ -80,20 +80,31 @@ impl Batch {
         &self.arguments
     }
 
-    pub(super) fn clear(&mut self) {
+    pub fn clear(&mut self) {
         self.others.clear();
         self.answers.clear();
         self.warnings.clear();
         (self.length, self.used) = (0, 0);
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.length == 0 && self.warnings.is_empty()
     }
 
     #[inline(always)]
-    pub(super) fn has_room(&self) -> bool {
+    pub fn has_room(&self) -> bool {
         self.length < Self::CAPACITY
+    }
+
+    /// The event must have as many arguments as its declaration.
+    #[inline(always)]
+    pub fn add(&mut self, &Event { id, arguments, stamp }: &Event) {
+        self.arguments(arguments.len())
+            .iter_mut()
+            .zip(arguments)
+            .for_each(|(place, value)| place.assign(value));
+        self.time = stamp.time;
+        self.push_event(id, arguments.len(), [stamp.pid, stamp.tid]);
     }
 
     /// The places for the next event's arguments.

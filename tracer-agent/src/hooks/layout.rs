@@ -56,6 +56,10 @@ pub struct Site {
     pub first_op: u64,
     /// If the function's return is diverted, the hook that it goes to.
     pub diversion: u64,
+    /// Unless they are zero, all that the plan does is to send general registers in processes with these roles.
+    pub plain_roles: u64,
+    /// The operand of that operation.
+    pub plain_sources: u64,
 }
 
 /// What a hook has saved on the stack.

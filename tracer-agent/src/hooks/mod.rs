@@ -17,7 +17,7 @@ mod threads;
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use pltrace_common::record::Header;
+use pltrace_common::record::{FEW_VALUES, Header};
 
 use self::layout::{Duty, Home, LIVE, Registers, Site, may};
 use self::threads::Visit;
@@ -42,8 +42,8 @@ enum Then {
     Wait,
 }
 
-/// Returns whether the thread is to stop at the site.
-fn pass(site: &Site, registers: &mut Registers) -> bool {
+#[inline(always)]
+fn surroundings(site: &Site) -> (&Home, u32, Pool) {
     // SAFETY: pltrace made the site, and unmaps nothing while a thread is in a hook.
     let home = unsafe { &*(site.home as *const Home) };
     let allowed = home.inherited.allowed.load(Relaxed);
@@ -53,6 +53,33 @@ fn pass(site: &Site, registers: &mut Registers) -> bool {
         let start = NonNull::new_unchecked((site.home as usize + size_of::<Home>()) as *mut Chunk);
         Pool::at(start, home.inherited.pool_bytes as usize, clock, allowed & may::SLEEP != 0)
     };
+    (home, allowed, pool)
+}
+
+/// Most sites only send some registers, and mostly nothing is in the way. If this gives nothing, it has done nothing.
+#[inline(always)]
+fn pass_plainly(site: &Site, registers: &Registers) -> Option<()> {
+    let (home, allowed, pool) = surroundings(site);
+    let is_wanted = home.own.roles & site.plain_roles != 0 && home.own.life.load(Acquire) == LIVE;
+    (is_wanted && allowed & may::READ_CLOCK != 0 && pool.control().takes_events()).then_some(())?;
+    // What follows can overlap with this, which waits for all that comes before it.
+    let nanos = pool.nanos();
+    threads::visit_plainly(home, |tid, writer| {
+        let words: [_; FEW_VALUES] = core::array::from_fn(|word| {
+            registers.general[(site.plain_sources >> (16 + 8 * word)) as usize % registers.general.len()]
+        });
+        writer.write_at_once(
+            &pool,
+            Header { nanos, tid, kind: site.plain_sources as u16 as u32, ..Header::default() },
+            words,
+        )
+    })
+}
+
+/// Returns whether the thread is to stop at the site.
+#[inline(never)]
+fn pass(site: &Site, registers: &mut Registers) -> bool {
+    let (home, allowed, pool) = surroundings(site);
     if site.duty == Duty::Returned {
         home.inherited.calls.end_diversion(registers);
     }

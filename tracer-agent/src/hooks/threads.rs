@@ -81,3 +81,18 @@ pub fn visit<T>(home: &Home, pool: &Pool, work: impl FnOnce(&Visit) -> T) -> T {
     }
     result
 }
+
+/// [`visit`] for a thread that is in no unusual state. `work` is given its id.
+#[inline(always)]
+pub fn visit_plainly(home: &Home, work: impl FnOnce(u32, &mut Writer) -> Option<()>) -> Option<()> {
+    let key = key();
+    let thread = places(home, key).find(|thread| thread.key.load(Relaxed) == key)?;
+    (thread.is_busy.swap(1, Acquire) == 0).then_some(())?;
+    let (Identity { tid, guest, depth, is_muted, pass_once, .. }, mut writer) =
+        (&thread.identity, thread.writer.get());
+    let is_plain = guest.get() == 0 && depth.get() == 0 && !is_muted.get() && pass_once.get() == 0;
+    let outcome = is_plain.then(|| work(tid.get(), &mut writer)).flatten();
+    thread.writer.set(writer);
+    thread.is_busy.store(0, Release);
+    outcome
+}

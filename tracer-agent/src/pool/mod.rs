@@ -17,7 +17,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::thread::{Timespec, futex};
 
 pub use self::mailbox::{Mailbox, Order, Presence, verb};
-pub use self::writer::{Envelope, HEADER_WORDS, REPORTING, SERVING, Writer};
+pub use self::writer::{Envelope, HEADER_WORDS, Plain, REPORTING, SERVING, Writer};
 
 /// With its first cache line, a chunk has 32 KiB.
 pub const CHUNK_WORDS: usize = 4088;

@@ -3,7 +3,7 @@
 use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicU64, fence};
 
-use pltrace_common::record::Header;
+use pltrace_common::record::{FEW_VALUES, Header};
 
 use super::{CHUNK_WORDS, Chunk, IS_CLOSED, Order, Pool};
 
@@ -61,6 +61,23 @@ impl Envelope {
     }
 }
 
+/// The header of a record that has [`FEW_VALUES`] words, no detail, and nothing in its envelope.
+pub struct Plain {
+    pub nanos: u64,
+    pub tid: u32,
+    pub kind: u32,
+}
+
+impl Plain {
+    /// It must not tell of more losses than those that are `known`, either.
+    #[inline(always)]
+    pub fn of(word: impl Fn(usize) -> u64, known: u64) -> Option<Self> {
+        let (lost, ids, kind) = (word(1), word(2), word(3));
+        (lost <= known % (1 << LOST_BITS) && ids >> 32 == FEW_VALUES as u64 && kind >> 32 == 0)
+            .then(|| Self { nanos: word(0), tid: ids as u32, kind: kind as u32 })
+    }
+}
+
 /// One thread's place in a pool. All zeros is a new one.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -107,7 +124,21 @@ impl Writer {
         chunk.progress.store(self.end.into(), Release);
     }
 
-    /// The same, and then waits for pltrace's last order. `serve` is given the parcel of each earlier one.
+    /// Reserves, fills and publishes a record, if its own chunk has room.
+    #[inline(always)]
+    pub fn write_at_once<const WORDS: usize>(
+        &mut self,
+        pool: &Pool,
+        header: Header,
+        words: [u64; WORDS],
+    ) -> Option<()> {
+        let body = self.chunk(pool)?.words.get(self.end as usize + HEADER_WORDS..)?.first_chunk::<WORDS>()?;
+        body.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
+        self.commit(pool, header, Envelope { words: WORDS as u16, ..Envelope::default() });
+        Some(())
+    }
+
+    /// The same as [`Self::commit`], and then waits for pltrace's last order. `serve` is given the parcel of each earlier one.
     #[inline(never)]
     pub fn commit_and_wait(
         &mut self,

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use pltrace_agent::channel::Channel;
-use pltrace_agent::pool::{REPORTING, SERVING};
+
 use pltrace_agent::protocol::{Calls, Command, Report, Term};
 use pltrace_monitor::{Diagnostic, Object, Printable, Spec, Time};
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
@@ -23,12 +23,12 @@ use super::calls::Repertoire;
 use super::diagnosis::obstacle;
 use super::newcomers::{Newcomers, has_token};
 use super::patterns::Wanted;
-use super::records::{Decoder, home};
+use super::records::{Decoder, Reception, home};
 use super::stage::Stage;
 use super::waiting::{Abilities, Threads};
 use crate::clock;
 use crate::order::{Content, Item, Lane};
-use crate::pool::{PoolReader, Record};
+use crate::pool::PoolReader;
 use crate::relay::SharedRelay;
 use crate::target::{Process, Roles, Target};
 use crate::technology::{Buffers, Condition, Source, Unresolved, describe};
@@ -358,33 +358,7 @@ impl Source for Attached {
                 has_more = pool.drain(
                     (now, is_last),
                     lane,
-                    |Record { header, envelope, mut stamp, body, waiter }, lane| {
-                        let (words, bytes) = body.split_first_chunk().unwrap_or((&[0; _], &[]));
-                        let bytes =
-                            bytemuck::cast_slice(bytes).get(..header.detail as usize).unwrap_or_default();
-                        let (tid, threads) = (stamp.tid, &mut machine.threads);
-                        let content = match waiter {
-                            Some(waiter) if header.kind == SERVING => {
-                                Content::Servant(threads.waiting(waiter, tid, None))
-                            }
-                            waiter if header.kind == REPORTING => {
-                                return threads.take_report(tid, (words[0] != 0, bytes), waiter);
-                            }
-                            waiter => match (
-                                self.decoder.decode(&mut stamp, words, bytes, &mut lane.values),
-                                waiter,
-                            ) {
-                                (Content::Event(id, arguments), Some(waiter)) => {
-                                    Content::Blocking(id, arguments, threads.waiting(waiter, tid, Some(id)))
-                                }
-                                (Content::Event(id, arguments), None) if envelope.takes_shortcut => {
-                                    Content::Blocking(id, arguments, threads.hurried(tid, id))
-                                }
-                                (content, _) => content,
-                            },
-                        };
-                        lane.push(Item { stamp, lost: 0, content });
-                    },
+                    &mut Reception { decoder: &mut self.decoder, threads: &mut machine.threads },
                 );
                 (watermark, is_behind) = (watermark.min(pool.watermark), is_behind || has_more);
                 let reports_exit = self.java.is_inline && machine.agent.roles & followed == 0;

@@ -29,6 +29,8 @@ pub enum Layout {
         name: String,
         roles: Roles,
         blocks: bool,
+        /// All of its parts are words.
+        is_plain: bool,
         denial: Denial,
         shortcut: Option<Shortcut>,
         /// For each string parameter of a blocking event, its position and the word with its address.

@@ -129,6 +129,7 @@ impl<'a> SiteWriter<'a> {
             name: request.wanted.event.name.to_string(),
             roles: request.roles,
             blocks: request.wanted.event.blocks,
+            is_plain: words.len() <= FEW_VALUES && parts.iter().all(|part| matches!(part, Part::Word(..))),
             denial: request.spot.denial(),
             shortcut: request.wanted.event.shortcut.clone(),
             addresses,

@@ -15,7 +15,7 @@ use pltrace_monitor::Time;
 use rustix::fs::SealFlags;
 use rustix::thread::futex;
 
-pub use self::reader::{PoolReader, Record};
+pub use self::reader::{PoolReader, Record, Taker};
 pub use self::waiter::{TOO_LATE, Waiter};
 
 /// What the pools of one run have in common.

@@ -11,8 +11,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 use anyhow::Result;
 use foldhash::HashMap;
-use pltrace_agent::pool::{CHUNK_WORDS, Control, Envelope, HEADER_WORDS, IS_CLOSED};
-use pltrace_common::record::Header;
+use pltrace_agent::pool::{CHUNK_WORDS, Control, Envelope, HEADER_WORDS, IS_CLOSED, Plain};
+use pltrace_common::record::{FEW_VALUES, Header};
 use pltrace_monitor::{Stamp, Time};
 
 use super::waiter::parcel;
@@ -31,6 +31,8 @@ pub struct PoolReader {
     clock_offset: i64,
     /// If the target has a pid namespace of its own, the threads' ids in pltrace's.
     threads: Option<HashMap<u32, u32>>,
+    /// The last record's, in both.
+    last_thread: (u32, u32),
     /// By chunk, where the next record is.
     positions: Vec<usize>,
     /// For each chunk with records: the next one's time, the chunk's claim and number, and its end.
@@ -49,6 +51,13 @@ pub struct Record<'a> {
     pub waiter: Option<Waiter>,
 }
 
+pub trait Taker {
+    fn take(&mut self, record: Record, lane: &mut Lane);
+
+    /// The same for a record with few words and nothing else to it, which is most of them. It may decline.
+    fn take_plain(&mut self, kind: u32, stamp: Stamp, words: [u64; FEW_VALUES], lane: &mut Lane) -> bool;
+}
+
 impl PoolReader {
     /// `file` is an empty memfd, which the process is to map.
     pub fn new(pools: &Pools, pid: u32, file: BorrowedFd, bytes: u64) -> Result<Self> {
@@ -59,6 +68,7 @@ impl PoolReader {
             pid,
             clock_offset: clock::from_host_monotonic(0).nanos - clock::namespace_offset(&pid.to_string()),
             threads: status.nspid.is_some_and(|ids| ids.len() > 1).then(HashMap::default),
+            last_thread: (0, 0),
             heads: BinaryHeap::new(),
             finished: Vec::new(),
             body: Vec::new(),
@@ -103,12 +113,7 @@ impl PoolReader {
 
     /// Raises the watermark as far as `now`, and returns whether more is ready. With `is_last`, no thread writes any more.
     #[inline(always)]
-    pub fn drain(
-        &mut self,
-        (now, is_last): (Time, bool),
-        lane: &mut Lane,
-        mut take: impl FnMut(Record, &mut Lane),
-    ) -> bool {
+    pub fn drain(&mut self, (now, is_last): (Time, bool), lane: &mut Lane, taker: &mut impl Taker) -> bool {
         let (control, mut heads) = (self.owned.pool.control(), std::mem::take(&mut self.heads));
         let (lost, mut finished) = (control.lost.load(Acquire), std::mem::take(&mut self.finished));
         if control.is_stalled.load(Relaxed) != 0 {
@@ -133,8 +138,11 @@ impl PoolReader {
             // A thread's records mostly come in runs.
             let rival = heads.peek().map_or(now, |Reverse((time, ..))| now.min(*time));
             loop {
-                self.read((number, end), time.min(now).max(self.watermark), lane, &mut take);
-                room -= 1;
+                let plain = self.read_plainly((number, end), (rival, room), lane, taker);
+                if plain == 0 {
+                    self.read((number, end), time.min(now).max(self.watermark), lane, taker);
+                }
+                room -= plain.max(1);
                 let chunk = &self.owned.pool.chunks()[number];
                 let Some(next) = self.next_time(&chunk.words[..end], number) else {
                     finished
@@ -167,14 +175,44 @@ impl PoolReader {
         }
     }
 
-    #[inline(always)]
-    fn read(
+    /// Passes on up to `most` plain records that come before `limit`, and returns how many.
+    #[inline(never)]
+    fn read_plainly(
         &mut self,
         (chunk, end): (usize, usize),
-        time: Time,
+        (limit, most): (Time, usize),
         lane: &mut Lane,
-        take: &mut impl FnMut(Record, &mut Lane),
-    ) {
+        taker: &mut impl Taker,
+    ) -> usize {
+        const WORDS: usize = HEADER_WORDS + FEW_VALUES;
+        let (records, _) =
+            self.owned.pool.chunks()[chunk].words[self.positions[chunk]..end].as_chunks::<WORDS>();
+        let (mut count, mut thread) = (0, self.last_thread);
+        for record in records.iter().take(most) {
+            let word = |position: usize| record[position].load(Relaxed);
+            let Some(Plain { nanos, tid, kind }) = Plain::of(word, self.reported_lost) else { break };
+            let time = Time::from_nanos((nanos as i64).saturating_add(self.clock_offset));
+            thread = if self.threads.is_none() { (tid, tid) } else { thread };
+            let stamp = Stamp { time: time.max(self.watermark), pid: self.pid, tid: thread.1 };
+            if time >= limit
+                || tid != thread.0
+                || !taker.take_plain(
+                    kind,
+                    stamp,
+                    std::array::from_fn(|position| word(HEADER_WORDS + position)),
+                    lane,
+                )
+            {
+                break;
+            }
+            count += 1;
+        }
+        self.positions[chunk] += count * WORDS;
+        count
+    }
+
+    #[inline(never)]
+    fn read(&mut self, (chunk, end): (usize, usize), time: Time, lane: &mut Lane, taker: &mut impl Taker) {
         let Some((envelope, header)) = self.copy_record(chunk, end) else {
             self.positions[chunk] = end;
             return lane.push(Item::at(time, Content::damaged(self.pid)));
@@ -183,7 +221,8 @@ impl PoolReader {
         self.report_losses(time, header.lost, lane);
         let waiter =
             (ticket != 0).then(|| Waiter { pool: self.owned.pool.clone(), chunk, ticket, parcel: None });
-        take(Record { header, envelope, stamp, body: &self.body, waiter }, lane);
+        self.last_thread = (header.tid, stamp.tid);
+        taker.take(Record { header, envelope, stamp, body: &self.body, waiter }, lane);
     }
 
     #[inline(always)]

@@ -283,8 +283,7 @@ impl Scopes {
                 let is_there =
                     history.last().is_some_and(|past| past.index == now && past.name == event.name);
                 history.extend(
-                    (!is_there && latest > now)
-                        .then(|| PastEvent::new(event, occurrence.arguments, now, occurrence.stamp)),
+                    (!is_there).then(|| PastEvent::new(event, occurrence.arguments, now, occurrence.stamp)),
                 );
                 history
             },

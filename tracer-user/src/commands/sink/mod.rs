@@ -2,10 +2,11 @@
 
 mod schedule;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use pltrace_monitor::trace::Batch;
 use pltrace_monitor::{Effect, Ending, Event, EventId, Input, Observer, Time, Verdict};
 
 use self::schedule::Schedule;
@@ -22,7 +23,10 @@ pub struct Sink<'a> {
     /// Present if the spec has calls or shortcuts.
     schedule: Option<Box<Schedule>>,
     uses_exits: bool,
-    intervenes: bool,
+    /// Events gather here, since the monitor takes many faster than one. Any other input, such as time, empties it.
+    batch: Batch,
+    /// Those that do not: the ones that can act on the program.
+    unusual: Vec<EventId>,
     warned: HashSet<String>,
 }
 
@@ -33,18 +37,22 @@ impl<'a> Sink<'a> {
         let may_put_aside =
             spec.interventions().iter().any(|intervention| matches!(intervention.effect, Effect::Call(_)))
                 || spec.events().any(|event| event.shortcut.is_some());
-        let (schedule, uses_exits, intervenes) = (
-            may_put_aside.then(|| Schedule::new(spec).into()),
-            spec.uses(EventId::EXIT),
-            !spec.interventions().is_empty(),
-        );
+        let (schedule, uses_exits) =
+            (may_put_aside.then(|| Schedule::new(spec).into()), spec.uses(EventId::EXIT));
+        let unusual = spec
+            .interventions()
+            .iter()
+            .flat_map(|intervention| intervention.causes.clone())
+            .chain([EventId::EXIT]);
+        let unusual = BTreeSet::from_iter(unusual).into_iter().collect();
         Self {
             session,
             has_answered: false,
             is_leaving: false,
             schedule,
             uses_exits,
-            intervenes,
+            batch: Batch::default(),
+            unusual,
             warned: HashSet::new(),
         }
     }
@@ -56,10 +64,34 @@ impl<'a> Sink<'a> {
     /// Returns whether it wants more.
     #[inline(always)]
     pub fn take(&mut self, released: Released) -> bool {
-        let (input, thread) = match released {
-            Released::Input(Input::Event(event)) if !self.intervenes && event.id != EventId::EXIT => {
-                return self.session.apply(&Input::Event(event));
+        match released {
+            Released::Input(Input::Event(event)) if !self.unusual.contains(&event.id) && self.is_idle() => {
+                self.batch.add(&event);
+                self.batch.has_room() || self.apply_batch()
             }
+            other => (self.batch.is_empty() || self.apply_batch()) && self.take_singly(other),
+        }
+    }
+
+    #[inline(never)]
+    fn apply_batch(&mut self) -> bool {
+        self.session.apply_batch(&self.batch);
+        self.batch.clear();
+        self.finish_errands();
+        self.admit_failures();
+        !self.session.has_stopped()
+    }
+
+    /// Those that rules have ordered, while everything else waits.
+    fn finish_errands(&mut self) {
+        if !self.boundary().errands.is_empty() {
+            self.boundary().ask(None);
+        }
+    }
+
+    #[inline(never)]
+    fn take_singly(&mut self, released: Released) -> bool {
+        let (input, thread) = match released {
             Released::Input(Input::Event(event)) if event.id == EventId::EXIT && !self.uses_exits => {
                 return true;
             }
@@ -96,9 +128,7 @@ impl<'a> Sink<'a> {
     fn apply(&mut self, input: &Input, thread: Option<Box<dyn Waiting>>) {
         self.boundary().waiting = thread;
         self.session.apply(input);
-        if !self.boundary().errands.is_empty() {
-            self.boundary().ask(None);
-        }
+        self.finish_errands();
         if let (Input::Event(event), Some(thread)) = (input, self.boundary().waiting.take()) {
             self.release(event, thread);
         }
@@ -133,6 +163,7 @@ impl<'a> Sink<'a> {
         }
     }
 
+    #[inline(always)]
     pub fn is_idle(&self) -> bool {
         self.schedule.as_ref().is_none_or(|schedule| schedule.is_idle())
     }

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use object::{Object, ObjectSegment};
 use pltrace_agent::hooks::layout::{Duty, Site};
-use pltrace_common::plan::Op;
+use pltrace_common::plan::{Code, END, Op};
+use pltrace_common::x86_64::RIP;
 
 use crate::native::elf::{Address, Image};
 use crate::native::x86_64::detour::{Detour, Post};
@@ -53,7 +54,11 @@ impl Hooking {
             let diverts = |other: &Hook| other.post.is_return && other.post.address == post.address;
             let has_door = !post.is_return && self.detour.changes.doors.contains_key(&post.address);
             let (address, first_op) = (post.address.wrapping_add(bias), u64::from(*first_op));
+            let (plain_roles, plain_sources) =
+                as_plain(own).filter(|_| *duty == Duty::Plan).unwrap_or_default();
             contents.extend(bytemuck::bytes_of(&Site {
+                plain_roles,
+                plain_sources,
                 duty: *duty,
                 home,
                 address,
@@ -71,4 +76,17 @@ impl Hooking {
         self.hooks.iter().for_each(|hook| contents.extend(bytemuck::cast_slice(&hook.plan.1)));
         contents
     }
+}
+
+/// See [`Site::plain_roles`].
+fn as_plain(ops: &[Op]) -> Option<(u64, u64)> {
+    let [
+        guard @ Op { code: Code::Require, .. },
+        send @ Op { code: Code::EmitFew, to: 0, target: END, .. },
+        _,
+    ] = ops
+    else {
+        return None;
+    };
+    send.operand.to_le_bytes()[2..].iter().all(|&slot| slot < RIP).then_some((guard.operand, send.operand))
 }

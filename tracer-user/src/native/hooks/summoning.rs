@@ -75,6 +75,8 @@ impl Resident {
         self.lodging.add(&self.memory, region)?;
         let address = start + code.len() as u64 + 8;
         let site = Site {
+            plain_roles: 0,
+            plain_sources: 0,
             duty: Duty::Summon,
             home: self.lodging.home,
             address,

@@ -46,6 +46,8 @@ pub const ENABLED: u32 = 0;
 pub const LOST: u32 = 1;
 /// The ring was nearly full when a probe last looked.
 pub const CROWDED: u32 = 2;
+/// The reader has stopped its timer, so the next record must wake it.
+pub const DOZING: u32 = 3;
 
 /// All sites on one link differ in these low bits of their address, which loading a file does not change.
 /// So the link's cookie and these bits find a site's plan in any process.

@@ -7,7 +7,7 @@ use aya_ebpf::helpers::bpf_ktime_get_ns;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::ring_buf::RingBufBytes;
 use aya_ebpf::maps::{Array, RingBuf};
-use pltrace_common::kernel::{CROWDED, ENABLED, LOST};
+use pltrace_common::kernel::{CROWDED, DOZING, ENABLED, LOST};
 use pltrace_common::record::{Header, STRING};
 
 use crate::setting;
@@ -16,12 +16,20 @@ use crate::setting;
 static RING: RingBuf = RingBuf::with_byte_size(4096, 0);
 
 #[map]
-static SWITCHES: Array<u64> = Array::with_max_entries(3, 0);
+static SWITCHES: Array<u64> = Array::with_max_entries(4, 0);
 
 #[inline(always)]
 fn switch(which: u32) -> u64 {
     // SAFETY: the pointer is to a value in the map, which others change at any time.
     SWITCHES.get_ptr(which).map_or(0, |value| unsafe { value.read_volatile() })
+}
+
+#[inline(always)]
+fn set_switch(which: u32, is_on: bool) {
+    if let Some(value) = SWITCHES.get_ptr_mut(which) {
+        // SAFETY: the pointer is to a value in the map.
+        unsafe { value.write_volatile(is_on.into()) };
+    }
 }
 
 #[inline(always)]
@@ -52,10 +60,7 @@ pub enum Priority {
 #[inline(always)]
 fn is_crowded() -> bool {
     let is_crowded = RING.query(BPF_RB_AVAIL_DATA.into()) > setting!(ring_bytes) / STRIDES * (STRIDES - 2);
-    if let Some(crowded) = SWITCHES.get_ptr_mut(CROWDED) {
-        // SAFETY: the pointer is to a value in the map.
-        unsafe { crowded.write_volatile(is_crowded.into()) };
-    }
+    set_switch(CROWDED, is_crowded);
     is_crowded
 }
 
@@ -100,9 +105,12 @@ impl Record {
         };
         // A wake-up costs the target more than the rest of the probe. Between strides, the reader's timer serves.
         let stride = setting!(ring_bytes) / STRIDES;
-        if (address & (stride - 1)) + self.0.len() as u64 + u64::from(BPF_RINGBUF_HDR_SZ) < stride {
+        if (address & (stride - 1)) + self.0.len() as u64 + u64::from(BPF_RINGBUF_HDR_SZ) < stride
+            && switch(DOZING) == 0
+        {
             return self.0.submit(BPF_RB_NO_WAKEUP.into());
         }
+        set_switch(DOZING, false);
         self.0.submit(BPF_RB_FORCE_WAKEUP.into());
         is_crowded();
     }

@@ -67,6 +67,11 @@ pub trait Source {
     /// Whether a thread that waits for pltrace must ring the pools' bell.
     fn set_asleep(&self, is_asleep: bool);
 
+    /// Has its next record signal an edge, and returns whether it then needs no regular drain.
+    fn doze(&mut self) -> bool {
+        false
+    }
+
     /// Each signals an edge when there is something that should not wait for the next regular drain.
     fn wake_descriptors(&self) -> Vec<BorrowedFd<'_>>;
 

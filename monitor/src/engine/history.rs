@@ -103,6 +103,12 @@ impl History {
             (&[only], [mark, word, ..]) if let Value::Int(int) = arguments[only] => {
                 (*mark, *word) = (*mark | 1 << SHAPE_BITS, int as u64)
             }
+            (&[first, second], [mark, one, other, ..])
+                if let (&Value::Int(first), &Value::Int(second)) =
+                    (&arguments[first], &arguments[second]) =>
+            {
+                (*mark, *one, *other) = (*mark | 3 << SHAPE_BITS, first as u64, second as u64)
+            }
             _ => self.store(row, stored, arguments),
         }
     }

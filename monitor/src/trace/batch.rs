@@ -99,10 +99,9 @@ impl Batch {
     /// The event must have as many arguments as its declaration.
     #[inline(always)]
     pub fn add(&mut self, &Event { id, arguments, stamp }: &Event) {
-        self.arguments(arguments.len())
-            .iter_mut()
-            .zip(arguments)
-            .for_each(|(place, value)| place.assign(value));
+        for (place, value) in self.arguments(arguments.len()).iter_mut().zip(arguments) {
+            place.assign(value);
+        }
         self.time = stamp.time;
         self.push_event(id, arguments.len(), [stamp.pid, stamp.tid]);
     }

@@ -24,6 +24,9 @@ pub const CHUNK_WORDS: usize = 4088;
 /// In a chunk's progress, beside the end of its last whole record.
 pub const IS_CLOSED: u64 = 1 << 32;
 
+/// In [`Control::is_asleep`]: pltrace has stopped its timer too, so any record must ring.
+pub const DOZING: u32 = 2;
+
 /// How long a thread waits for a free chunk. After that, none waits until the reader has moved.
 const FULL_PATIENCE_NANOS: u64 = 1_000_000_000;
 const NAP_NANOS: i64 = 200_000;

@@ -5,7 +5,7 @@ use core::sync::atomic::{AtomicU64, fence};
 
 use pltrace_common::record::{FEW_VALUES, Header};
 
-use super::{CHUNK_WORDS, Chunk, IS_CLOSED, Order, Pool};
+use super::{CHUNK_WORDS, Chunk, DOZING, IS_CLOSED, Order, Pool};
 
 pub const HEADER_WORDS: usize = size_of::<Header>() / 8;
 
@@ -122,6 +122,10 @@ impl Writer {
         // The next fence would wait for lines that the reader last had.
         chunk.words.get(self.end as usize + PREFETCHED_WORDS).into_iter().for_each(prefetch_for_writing);
         chunk.progress.store(self.end.into(), Release);
+        if pool.control().is_asleep.load(Relaxed) == DOZING {
+            core::hint::cold_path();
+            pool.ring();
+        }
     }
 
     /// Reserves, fills and publishes a record, if its own chunk has room.

@@ -35,7 +35,7 @@ pub fn explain(arguments: &Explain, out: &mut impl Write) -> Result<()> {
                 writeln!(
                     out,
                     "{}",
-                    json!({"kind": "event", "event": &*event.name, "places": places.collect::<Vec<_>>()})
+                    json!({"kind": "event", "event": &*event.name, "blocks": event.blocks, "places": places.collect::<Vec<_>>()})
                 )?;
             }
         }
@@ -72,6 +72,14 @@ fn write_event(out: &mut impl Write, spec: &Spec, event: &EventType, places: &[&
             writeln!(out, "  has no pattern, so it comes from `emit` or a trace")?
         }
         [] => writeln!(out, "  give --pid or --exe to see where it is probed")?,
+        _ => {}
+    }
+    match (event.blocks, &event.shortcut) {
+        (true, None) => writeln!(out, "  its thread waits for pltrace")?,
+        (true, Some(_)) => writeln!(
+            out,
+            "  its thread runs what it can of the rules itself, and waits for pltrace only if more is needed"
+        )?,
         _ => {}
     }
     for place in places {

@@ -23,6 +23,9 @@ use crate::technology::{self, Buffers, Condition, Source, Technology};
 /// Probes wake the reader only when their buffer fills up, so this is how late a violation can be reported.
 const DRAIN_MILLISECONDS: u16 = 20;
 
+/// After this long without an event, pltrace has the next one wake it, and otherwise looks only this often.
+const DOZE_MILLISECONDS: u16 = 1000;
+
 /// After an answer, the next blocking event is awaited for this long without sleeping.
 const SPIN_NANOS: i64 = 20_000;
 /// While they keep coming, all else is seen to this often.
@@ -40,6 +43,8 @@ pub struct LiveRun<'a> {
     /// As it was a moment ago.
     now: Time,
     next_release: Time,
+    /// How many events there have been, and since when.
+    last_activity: (u64, Time),
     status: Option<Status>,
 }
 
@@ -95,6 +100,7 @@ impl<'a> LiveRun<'a> {
             deadline,
             now: start,
             next_release: start,
+            last_activity: (0, start),
             status: None,
         })
     }
@@ -168,11 +174,14 @@ impl<'a> LiveRun<'a> {
             }
             // A thread that has not seen the flag has published its event by now.
             self.sources.iter().for_each(|source| source.set_asleep(true));
+            let (events, is_dozing) = (self.sink.session.monitor.events(), self.doze(now));
             let is_needed = self.turn_hastily()? == Condition::Behind || self.sink.has_answered;
             let patience = if is_needed {
                 0
             } else if self.merger.holds_a_thread() || self.sink.awaits_report() {
                 1
+            } else if is_dozing && events == self.sink.session.monitor.events() {
+                DOZE_MILLISECONDS
             } else {
                 DRAIN_MILLISECONDS
             };
@@ -183,6 +192,22 @@ impl<'a> LiveRun<'a> {
             self.sources.iter().for_each(|source| source.set_asleep(false));
             self.turn_hastily()?;
         }
+    }
+
+    /// Returns whether nothing needs to be looked at for a while.
+    fn doze(&mut self, now: Time) -> bool {
+        let (monitor, nanos) = (&self.sink.session.monitor, i64::from(DOZE_MILLISECONDS) * 1_000_000);
+        if self.last_activity.0 != monitor.events() {
+            self.last_activity = (monitor.events(), now);
+        }
+        now.nanos - self.last_activity.1.nanos > nanos
+            && self
+                .deadline
+                .into_iter()
+                .chain(monitor.next_deadline())
+                .all(|due| due.nanos - now.nanos > nanos)
+            && self.sink.is_idle()
+            && self.sources.iter_mut().all(|source| source.doze())
     }
 
     fn turn_hastily(&mut self) -> Result<Condition> {

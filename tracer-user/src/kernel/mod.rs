@@ -21,7 +21,7 @@ use aya::Ebpf;
 use aya::maps::{Array, HashMap, MapData, RingBuf};
 use aya_log::EbpfLogger;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use pltrace_common::kernel::{Call, ENABLED, LOST, RUNS_MUTED, SITE_BITS};
+use pltrace_common::kernel::{Call, DOZING, ENABLED, LOST, RUNS_MUTED, SITE_BITS};
 use pltrace_common::plan::{KEPT_VALUES, Op};
 use pltrace_monitor::Time;
 
@@ -196,6 +196,11 @@ impl Probes {
 
     pub fn set_enabled(&mut self, enabled: bool) -> Result<()> {
         Ok(self.switches.set(ENABLED, u64::from(enabled), 0)?)
+    }
+
+    /// Has the next record wake the reader.
+    pub fn doze(&mut self) -> Result<()> {
+        Ok(self.switches.set(DOZING, 1, 0)?)
     }
 
     pub fn wake_descriptor(&self) -> BorrowedFd<'_> {

@@ -226,6 +226,13 @@ impl Source for Attached {
         self.hooks.iter().for_each(|hooks| hooks.set_asleep(is_asleep));
     }
 
+    fn doze(&mut self) -> bool {
+        self.paths.is_empty()
+            && self.state.second_looks.is_empty()
+            && self.hooks.as_ref().is_none_or(Hooks::doze)
+            && self.coverage.probes.iter_mut().all(|probes| probes.doze().is_ok())
+    }
+
     fn wake_descriptors(&self) -> Vec<BorrowedFd<'_>> {
         self.coverage
             .probes

@@ -19,10 +19,10 @@ const EMULATED: u32 = 1400;
 const STEPPED: u32 = 5000;
 const TRAMPOLINE: u32 = 1800;
 const STRING: u32 = 250;
-const HOOK: u32 = 50;
+const HOOK: u32 = 45;
 /// A hook asks the kernel for memory that a pointer leads to.
 const HOOKED_READ: u32 = 600;
-const ROUND_TRIP: u32 = 600;
+const ROUND_TRIP: u32 = 400;
 
 pub fn of(
     image: &Image,

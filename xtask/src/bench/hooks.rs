@@ -18,8 +18,11 @@ const BLOCKING_CALLS: u64 = 320_000;
 const PROCESSES: u64 = 200;
 
 const NUMBERS: &str = "{ work(round, size) }";
-const COUNTING: &str = "violation(\"{size}\")";
-const DENYING: &str = "deny(0)";
+const COUNTING: &str = "round < 0 -> violation(\"{size}\")";
+/// Only the monitor knows its state, so each of these is a round trip.
+const DENYING: &str = "seen < 0 -> deny(0)";
+const ASKING: &str = "seen < 0 || isNegative(round) -> deny(0)";
+const ASKING_FIRST: &str = "isNegative(round) -> deny(0)";
 
 /// Its hook only keeps the arguments, and sends them nowhere.
 const FRIDA: &str = r#"
@@ -39,7 +42,7 @@ sys.stdin.read()
 #[derive(Clone, Copy)]
 enum Observer {
     Nobody,
-    /// The engine, the pattern of `work(round, size)`, and the action of a rule that never fires.
+    /// The engine, the pattern of `work(round, size)`, and the rest of a rule that never fires.
     Pltrace(&'static str, &'static str, &'static str),
     Uftrace,
     Frida,
@@ -71,6 +74,8 @@ pub fn run(shell: &Shell, pltrace: &Path) -> Result<()> {
         ("16 threads: pltrace inline", 16, CALLS, INLINE),
         ("16 threads: uftrace", 16, CALLS, Uftrace),
         ("16 threads: pltrace, blocking", 16, BLOCKING_CALLS, BLOCKING),
+        ("a system-side call, asked for", 1, BLOCKING_CALLS, Pltrace("auto", NUMBERS, ASKING)),
+        ("the same at the front of its rule", 1, BLOCKING_CALLS, Pltrace("auto", NUMBERS, ASKING_FIRST)),
         ("a string: pltrace inline", 1, CALLS / 10, Pltrace("inline", "{ work(round, _, size) }", COUNTING)),
         (
             "a return: pltrace inline",
@@ -122,20 +127,13 @@ pub fn run(shell: &Shell, pltrace: &Path) -> Result<()> {
     idle(shell, (pltrace, &calls))
 }
 
-fn attach(
-    shell: &Shell,
-    pltrace: &Path,
-    target: &Child,
-    [engine, source, action]: [&str; 3],
-) -> Result<Child> {
+fn attach(shell: &Shell, pltrace: &Path, target: &Child, [engine, source, rule]: [&str; 3]) -> Result<Child> {
     let scratch = shell.create_temp_dir()?;
-    let (spec, rules) = (
-        scratch.path().join("work.plv"),
-        format!("rules {{ work -> seen++; work \\ round < 0 -> {action}; }}"),
-    );
+    let (spec, rules) =
+        (scratch.path().join("work.plv"), format!("rules {{ work -> seen++; work \\ {rule}; }}"));
     shell.write_file(
         &spec,
-        format!("events {{ work(round, size) = {source} }} state {{ int seen; }} {rules}"),
+        format!("events {{ work(round, size) = {source} }} state {{ int seen; }} conditions {{ systemSide {{ isNegative(n) = {{ mix(n) < 0 }} }} }} {rules}"),
     )?;
     super::attach(shell, pltrace, &[&target.pid(), "--engine", engine], &spec)
 }
@@ -158,8 +156,8 @@ fn cost(
     let mut target = Child::start(&mut command.into())?;
     target.line()?;
     let cost = match observer {
-        Pltrace(engine, source, action) => {
-            let mut monitor = attach(shell, pltrace, &target, [engine, source, action])?;
+        Pltrace(engine, source, rule) => {
+            let mut monitor = attach(shell, pltrace, &target, [engine, source, rule])?;
             let cost = target.ask(request)?;
             let summary: serde_json::Value =
                 serde_json::from_str(&monitor.interrupt()?.pop().context("pltrace gave no summary")?)?;
@@ -209,7 +207,7 @@ fn idle(shell: &Shell, (pltrace, program): (&Path, &Path)) -> Result<()> {
     target.line()?;
     let monitor = attach(shell, pltrace, &target, ["auto", NUMBERS, DENYING])?;
     target.ask("2 1000")?;
-    std::thread::sleep(Duration::from_millis(200));
+    std::thread::sleep(Duration::from_millis(1200));
     let busy_nanos = |child: &Child| -> Result<f64> {
         let threads = shell.read_dir(format!("/proc/{}/task", child.pid()))?;
         threads

@@ -13,11 +13,12 @@ mod waiting;
 
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
+use pltrace_agent::pool::DOZING;
 use pltrace_monitor::Time;
 
 use self::executions::Executions;
@@ -59,6 +60,7 @@ pub struct Hooks {
     last_check: Time,
     is_enabled: bool,
     is_detached: bool,
+    lacks_servant: bool,
 }
 
 struct Member {
@@ -106,6 +108,7 @@ impl Hooks {
             last_check: clock::now(),
             is_enabled: false,
             is_detached: false,
+            lacks_servant: false,
         };
         let mut present = BTreeMap::<u32, (Roles, &Target)>::new();
         for &target in targets {
@@ -211,6 +214,7 @@ impl Hooks {
                 is_lacking |= !member.has_servant;
             }
         }
+        self.lacks_servant = is_lacking;
         is_lacking
     }
 
@@ -225,6 +229,12 @@ impl Hooks {
 
     pub fn set_asleep(&self, is_asleep: bool) {
         self.residents().for_each(|resident| resident.reader.set_asleep(is_asleep));
+    }
+
+    /// See [`Source::doze`](crate::technology::Source::doze).
+    pub fn doze(&self) -> bool {
+        self.residents().for_each(|resident| resident.reader.control().is_asleep.store(DOZING, SeqCst));
+        self.following.is_empty() && !self.lacks_servant
     }
 
     pub fn wake_descriptor(&self) -> BorrowedFd<'_> {

@@ -15,13 +15,14 @@ use crate::{Needs, trials, trials_of_both_engines};
 pub fn trials() -> Vec<Trial> {
     let mut trials = trials![Needs::Root;
         a_killed_pltrace_leaves_nothing_behind,
+        state_from_before_the_attach_is_only_suspect,
         pids_are_those_of_pltraces_namespace,
         the_mail_spec_holds_when_nobody_leaves,
         a_terminal_shows_the_status_line,
         run_drops_to_the_invoking_user,
     ];
     trials.extend(trials![Needs::Inheritance; other_processes_of_the_file_are_not_probed]);
-    trials.extend(trials_of_both_engines![Needs::Root; interrupt_restores_the_code, losses_are_counted_and_never_accuse, state_from_before_the_attach_is_only_suspect, a_clock_fires_while_no_event_comes, components_take_their_own_events, a_deleted_program_is_still_probed, the_mail_spec_finds_the_unsubscribed_recipient]);
+    trials.extend(trials_of_both_engines![Needs::Root; interrupt_restores_the_code, losses_are_counted_and_never_accuse, a_clock_fires_while_no_event_comes, components_take_their_own_events, a_deleted_program_is_still_probed, the_mail_spec_finds_the_unsubscribed_recipient]);
     trials
 }
 
@@ -63,7 +64,8 @@ fn interrupt_restores_the_code() {
     let original = code_of(&target);
     target.call(1, 10);
     let mut monitor = Process::attach(target.pid(), &spec, &[]);
-    assert!(code_of(&target) != original && has_definitions(monitor.pid()));
+    assert!(code_of(&target) != original);
+    assert_eq!(has_definitions(monitor.pid()), ENGINE.get() != "--engine=inline");
     target.call(4, 1000);
     let report = monitor.interrupt();
     assert_eq!((report.status, &report.summary()["counts"]), (Some(0), &json!({"work": 4000})));

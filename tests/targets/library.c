@@ -28,6 +28,8 @@ struct rules {
 member members[] = {{0, 0, GOOD, "ann"}, {1, 0, BANNED, "bob"}, {2, 0, GOOD, "cyd"}};
 struct rules rules = {2, 0.5, 0};
 _Atomic int released;
+// A static program has only the functions that it names.
+int (*const for_blocks)(char *, size_t, const char *, ...) = snprintf;
 
 PROBED bool is_banned(const member *who) {
     rules.checks++;

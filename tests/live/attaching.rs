@@ -17,12 +17,12 @@ pub fn trials() -> Vec<Trial> {
         a_killed_pltrace_leaves_nothing_behind,
         state_from_before_the_attach_is_only_suspect,
         pids_are_those_of_pltraces_namespace,
-        the_mail_spec_holds_when_nobody_leaves,
+        a_violation_is_told_with_its_rule_and_history,
         a_terminal_shows_the_status_line,
         run_drops_to_the_invoking_user,
     ];
     trials.extend(trials![Needs::Inheritance; other_processes_of_the_file_are_not_probed]);
-    trials.extend(trials_of_both_engines![Needs::Root; interrupt_restores_the_code, losses_are_counted_and_never_accuse, a_clock_fires_while_no_event_comes, components_take_their_own_events, a_deleted_program_is_still_probed, the_mail_spec_finds_the_unsubscribed_recipient]);
+    trials.extend(trials_of_both_engines![Needs::Root; interrupt_restores_the_code, losses_are_counted_and_never_accuse, a_clock_fires_while_no_event_comes, components_take_their_own_events, a_deleted_program_is_still_probed]);
     trials
 }
 
@@ -193,37 +193,25 @@ fn pids_are_those_of_pltraces_namespace() {
     assert!((now - report.lines[0]["time"].as_f64().unwrap()).abs() < 1000.0);
 }
 
-fn start_mailer(scratch: &Scratch, arguments: &[&str]) -> Process {
-    Process::start(
-        Command::new(scratch.compile(&project("tests/targets/mailer.c"), "gcc -g -O2")).args(arguments),
-    )
-}
-
-fn the_mail_spec_finds_the_unsubscribed_recipient() {
-    let scratch = Scratch::new();
-    let mailer = start_mailer(&scratch, &[]);
-    let mut command = pltrace();
-    command.args(["attach", "--stop-on-violation", "--pid", &mailer.pid().to_string(), "--spec", "mail.plv"]);
-    let output = command.current_dir(project("specs")).output().unwrap();
-    let report = text(&output.stdout);
-    assert_eq!(output.status.code(), Some(1));
-    for part in [
-        "violation: mailed eve@example.com, who had unsubscribed",
-        "blockedRecipient at mail.plv:",
-        "instance  mailing = ",
-        "blocked(address = \"eve@example.com\")",
-    ] {
+fn a_violation_is_told_with_its_rule_and_history() {
+    let rules =
+        r#"upon (work(round)) { rules { third = work \ round == 2 -> violation("round {round}"); } }"#;
+    let Setup { mut target, scratch, .. } = setup(&format!("{WORK} {rules}"));
+    let arguments = [
+        "attach",
+        "--stop-on-violation",
+        "--spec=spec.plv",
+        "--output=out",
+        "--pid",
+        &target.pid().to_string(),
+    ];
+    let mut monitor = Process::start(pltrace().args(arguments).current_dir(scratch.path("")));
+    wait_until("it has found a violation", || (target.call(1, 3), !monitor.is_alive()).1);
+    let report = fs::read_to_string(scratch.path("out")).unwrap();
+    assert_eq!(monitor.finish().0, Some(1));
+    for part in ["violation: round 2", "third at spec.plv:1", "instance  round = 2", "work(round = 2)"] {
         assert!(report.contains(part), "`{part}` is not in: {report}");
     }
-}
-
-fn the_mail_spec_holds_when_nobody_leaves() {
-    let scratch = Scratch::new();
-    let mailer = start_mailer(&scratch, &["--nobody-leaves"]);
-    let report =
-        Process::attach(mailer.pid(), &project("specs/mail.plv"), &["--duration=2s".as_ref()]).report();
-    assert_eq!(report.status, Some(0));
-    assert!(report.summary()["counts"]["closed"].as_u64().unwrap() > 0);
 }
 
 fn a_terminal_shows_the_status_line() {

@@ -56,7 +56,7 @@ fn no_permission() {
     let (target, copy) = (start(&scratch, "gcc -g"), scratch.path("pltrace"));
     // Another process writes the copy, or a child that a parallel test forks could hold it open.
     assert!(Command::new("cp").arg(pltrace().get_program()).arg(&copy).status().unwrap().success());
-    let spec = scratch.write("spec.plv", std::fs::read(project("specs/mail.plv")).unwrap());
+    let spec = scratch.write("spec.plv", std::fs::read(project("specs/redis-clients.plv")).unwrap());
     let output = Command::new(copy)
         .uid(65534)
         .args(["attach", "--pid", &target.pid().to_string(), "--spec"])

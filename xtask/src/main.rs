@@ -17,7 +17,7 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Start a faulty mail sender, attach to it, and show the violation
+    /// Start a faulty mail system, attach to it, and show the violation
     Demo,
     /// Install what is missing, then run the formatters, the linters and every test
     Test {

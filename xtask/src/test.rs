@@ -75,9 +75,9 @@ fn lint(shell: &Shell) -> Result<()> {
     ebpf::cargo(shell, "build")?.run()?;
     cmd!(shell, "cargo doc --workspace --no-deps --locked").env("RUSTDOCFLAGS", "--deny warnings").run()?;
 
-    let sources = cmd!(shell, "find tests -name *.c -o -name *.cpp").read()?;
+    let sources = cmd!(shell, "find tests examples -name *.c -o -name *.cpp").read()?;
     // Java is linted where the tests compile it.
-    let in_java = cmd!(shell, "find tests -name *.java").read()?;
+    let in_java = cmd!(shell, "find tests examples -name *.java").read()?;
     cmd!(shell, "clang-format --dry-run --Werror").args(in_java.lines()).run()?;
     cmd!(shell, "rustfmt --check --edition 2024 tests/cases/rust-names/target.rs").run()?;
     cmd!(shell, "clippy-driver --edition 2024 --deny warnings --emit metadata --out-dir target tests/cases/rust-names/target.rs").run()?;
@@ -88,20 +88,15 @@ fn lint(shell: &Shell) -> Result<()> {
     Ok(cmd!(shell, "shellcheck .ci/run xtask/kernels/init.sh").run()?)
 }
 
-/// Installs the last commit as a user would, with no eBPF toolchain, and does the main job in another folder.
+/// Installs the last commit as a user would, with no eBPF toolchain, and does the main job with it.
 fn install_from_git(shell: &Shell) -> Result<()> {
-    let (project, mailer, scratch) =
-        (shell.current_dir(), tools::target(shell, "mailer", &[])?, shell.create_temp_dir()?);
-    let (_elsewhere, url) = (shell.push_dir(scratch.path()), format!("file://{}", project.display()));
+    let (project, scratch) = (shell.current_dir(), shell.create_temp_dir()?);
+    let (elsewhere, url) = (shell.push_dir(scratch.path()), format!("file://{}", project.display()));
     cmd!(shell, "cargo install --quiet --git {url} --root . --target-dir {project}/target/install").run()?;
     if !tools::is_root(shell)? {
         eprintln!("Skipped, since it needs root: attaching with the installed pltrace.");
         return Ok(());
     }
-    demo::catch_the_mailer(
-        shell,
-        &scratch.path().join("bin/pltrace"),
-        &mailer,
-        &project.join("specs/mail.plv"),
-    )
+    drop(elsewhere);
+    demo::catch_the_mail_system(shell, &scratch.path().join("bin/pltrace"))
 }

@@ -133,11 +133,16 @@ pub fn pltrace(shell: &Shell) -> Result<PathBuf> {
 
 /// Builds one of the programs in `tests/targets`.
 pub fn target(shell: &Shell, name: &str, flags: &[&str]) -> Result<PathBuf> {
+    program(shell, &format!("tests/targets/{name}.c"), flags)
+}
+
+pub fn program(shell: &Shell, source: &str, flags: &[&str]) -> Result<PathBuf> {
     debian(shell, &["gcc", "libc6-dev"])?;
+    let name = source.trim_end_matches(".c").rsplit('/').next().unwrap_or_default();
     let program = shell
         .create_dir("target/programs")?
         .join([&[name], flags].concat().concat().replace(['-', '='], "_"));
-    cmd!(shell, "gcc -g -O2 -pthread {flags...} tests/targets/{name}.c -o {program}").quiet().run()?;
+    cmd!(shell, "gcc -g -O2 -pthread {flags...} {source} -o {program}").quiet().run()?;
     Ok(program)
 }
 

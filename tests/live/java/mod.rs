@@ -6,6 +6,7 @@ mod cases;
 mod classes;
 mod inspecting;
 mod programs;
+mod systems;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -25,6 +26,7 @@ pub fn trials() -> Vec<Trial> {
         classes::trials(),
         inspecting::trials(),
         programs::trials(),
+        systems::trials(),
     ]
     .into_iter()
     .flatten()

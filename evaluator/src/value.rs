@@ -65,7 +65,7 @@ pub enum Unreadable {
     TooLong,
     #[error("the record that held it was lost")]
     Lost,
-    #[error("the program gave no answer")]
+    #[error("its call gave no answer")]
     NoAnswer,
     #[error("there is no such field or element, or its class is not yet initialised")]
     NoField,

@@ -1,8 +1,10 @@
 //! Events: what a spec declares, and what a monitor is fed.
 
 pub use pltrace_evaluator::ValueType;
+use std::collections::VecDeque;
+
 use pltrace_evaluator::shortcut::Shortcut;
-use pltrace_evaluator::{Object, Time, Value};
+use pltrace_evaluator::{Object, Share, Time, Value};
 use smol_str::SmolStr;
 
 use crate::syntax::ast::{Expression, Source};
@@ -41,8 +43,12 @@ pub struct EventType {
     pub blocks: bool,
     /// With `deny` or `throw`.
     pub may_be_denied: bool,
+    /// It can set off a system-side call.
+    pub has_calls: bool,
     /// If it blocks, what its thread can do by itself.
     pub shortcut: Option<Shortcut>,
+    /// It is to be dropped unless the argument at this position is in the share.
+    pub sample: Option<(usize, Share)>,
 }
 
 #[derive(Clone, Debug)]
@@ -91,9 +97,22 @@ pub enum Input<'a> {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Answer {
-    /// The expression as the spec has it.
+    /// The expression as the spec has it, or the name of a block.
     pub call: String,
+    /// Absent if the call failed.
     pub value: Option<Value>,
+    /// It is an action's, and is there only for its cost.
+    pub is_action: bool,
+    /// The processor time that the call took, if that is known.
+    pub cpu_nanos: u64,
+}
+
+impl Answer {
+    /// Another spec than the recorded one may ask less, so those before it are passed over.
+    pub(crate) fn take(recorded: &mut VecDeque<Self>, question: &str) -> Option<Self> {
+        std::iter::from_fn(|| recorded.pop_front())
+            .find(|answer| !answer.is_action && answer.call == question)
+    }
 }
 
 impl Input<'_> {

@@ -58,12 +58,9 @@ impl Surroundings for Occasion<'_> {
 }
 
 impl Extraction {
-    /// By parameter, the read that it is, unless one has to be computed.
-    pub fn plain_reads(&self) -> Option<Vec<usize>> {
-        self.formulas
-            .iter()
-            .map(|formula| if let &Formula::Read(read) = formula { Some(read) } else { None })
-            .collect()
+    /// The read that a parameter is, unless it has to be computed.
+    pub fn plain_read(&self, parameter: usize) -> Option<usize> {
+        if let Formula::Read(read) = self.formulas[parameter] { Some(read) } else { None }
     }
 
     /// Turns the reads at the end of `values` into the event's arguments, and returns whether `when` lets it through.

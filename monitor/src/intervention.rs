@@ -21,6 +21,8 @@ pub struct Intervention {
 #[derive(Clone, Debug)]
 pub struct Call {
     pub span: Span,
+    /// What recordings call it: the same, or for a block the name of its condition or action.
+    pub label: Span,
     pub body: CallBody,
     /// Absent for a monitor-side block.
     pub side: Option<SystemSide>,

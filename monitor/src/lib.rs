@@ -29,6 +29,8 @@ pub mod limits;
 mod model;
 mod monitor;
 mod observer;
+pub mod profile;
+mod sampling;
 mod shortcuts;
 mod spec;
 mod state_machine;
@@ -45,7 +47,7 @@ pub use intervention::{Call, CallBody, Intervention, Language, Supplied, SystemS
 pub use monitor::{Ending, Indexing, LimitExceeded, Monitor, Options, SendError, Summary, Verdict};
 pub use observer::{Action, Log, Observer, PastEvent, Question, Violation};
 pub use pltrace_evaluator::{
-    Binary, Comparison, Effect, Evaluator, Object, Printable, Process, Text, Time, Unreadable, Value,
+    Binary, Comparison, Effect, Evaluator, Object, Printable, Process, Share, Text, Time, Unreadable, Value,
     bytes_from_text, shortcut, text_from_bytes,
 };
 pub use spec::{BroadRule, Spec, SpecError};

@@ -6,6 +6,7 @@ use pltrace_evaluator::{Binary, Comparison, Context, Effect, Time, Unary, Value}
 use regex::Regex;
 use smol_str::SmolStr;
 
+use crate::profile::Piece;
 use crate::{Call, EventId, EventType, Intervention, Span};
 
 #[derive(Debug, Default)]
@@ -19,6 +20,8 @@ pub(crate) struct Model {
     /// The system-side calls, by their number.
     pub calls: Vec<Call>,
     pub interventions: Vec<Intervention>,
+    /// Only if the rules have been given marks for a profile.
+    pub pieces: Vec<Piece>,
 }
 
 #[derive(Debug)]

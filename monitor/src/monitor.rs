@@ -281,7 +281,7 @@ impl<O: Observer> Monitor<O> {
             self.spec().events().map(|event| (event.name.clone(), run.counts[event.id.index()])).collect();
         let doubts = [
             (run.lost > 0, format!("{} lost", plural(run.lost, "event"))),
-            (run.has_uncounted_gap, "some events could not be seen".into()),
+            (run.has_uncounted_gap, "some events could not be seen or acted on".into()),
             (run.suspects > 0, plural(run.suspects, "suspect violation")),
             (run.faults > 0, format!("a rule stopped short {}", plural(run.faults, "time"))),
             (self.is_timeless, "time never moved".into()),

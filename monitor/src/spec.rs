@@ -6,13 +6,16 @@ use std::sync::Arc;
 
 use crate::compile::slicing::rule_needing_replay;
 use crate::model::{Model, Rule, ScopeKind};
-use crate::{Call, Diagnostic, EventId, EventType, Intervention, Location, Sources, Span, check, syntax};
+use crate::{
+    Call, Diagnostic, EventId, EventType, Intervention, Location, Share, Sources, Span, check, sampling,
+    syntax,
+};
 
 /// A spec that has been parsed and checked. Cloning it is cheap, and any number of monitors can share it.
 #[derive(Clone, Debug)]
 pub struct Spec {
     pub(crate) model: Arc<Model>,
-    sources: Arc<Sources>,
+    parsed: Arc<syntax::Parsed>,
     warnings: Arc<[Diagnostic]>,
 }
 
@@ -57,8 +60,8 @@ impl Spec {
     /// Checks the text of a spec as if it had been read from `path`.
     pub fn parse_as(path: impl AsRef<Path>, text: &str) -> Result<Self, SpecError> {
         let parsed = syntax::parse(path.as_ref(), text);
-        let (mut model, mut diagnostics) = check::check(&parsed);
-        diagnostics.extend(parsed.diagnostics);
+        let (mut model, mut diagnostics) = check::check(&parsed, false);
+        diagnostics.extend(parsed.diagnostics.clone());
         let has_errors = diagnostics.iter().any(|diagnostic| diagnostic.is_error);
         if !has_errors {
             diagnostics.extend(replay_warnings(&model));
@@ -70,7 +73,28 @@ impl Spec {
         if has_errors {
             return Err(SpecError::Mistakes { sources: parsed.sources, diagnostics });
         }
-        Ok(Self { model: model.into(), sources: parsed.sources.into(), warnings: diagnostics.into() })
+        Ok(Self { model: model.into(), parsed: parsed.into(), warnings: diagnostics.into() })
+    }
+
+    /// The same spec with each event's [`EventType::sample`] set. It is refused if dropping those could accuse.
+    pub fn sampled(&self, share: Share) -> Result<Self, SpecError> {
+        let refuse =
+            |error| SpecError::Mistakes { sources: self.sources().clone(), diagnostics: vec![error] };
+        let (positions, mut model) =
+            (sampling::positions(&self.model, self.sources()).map_err(refuse)?, self.checked_again(false));
+        positions
+            .into_iter()
+            .for_each(|(event, position)| model.events[event.index()].sample = Some((position, share)));
+        crate::shortcuts::add_to(&mut model);
+        Ok(Self { model: model.into(), ..self.clone() })
+    }
+
+    pub(crate) fn with_marks(&self) -> Self {
+        Self { model: self.checked_again(true).into(), ..self.clone() }
+    }
+
+    fn checked_again(&self, has_marks: bool) -> Model {
+        check::check(&self.parsed, has_marks).0
     }
 
     /// The declared events, in text order.
@@ -124,15 +148,16 @@ impl Spec {
     }
 
     pub fn sources(&self) -> &Sources {
-        &self.sources
+        &self.parsed.sources
     }
 
     pub fn locate(&self, span: Span) -> Location<'_> {
-        self.sources.locate(span)
+        self.sources().locate(span)
     }
 
-    pub(crate) fn call_text(&self, call: u32) -> &str {
-        self.sources.text(self.call(call).span)
+    /// See [`Call::label`].
+    pub fn call_text(&self, call: u32) -> &str {
+        self.sources().text(self.call(call).label)
     }
 }
 

@@ -19,6 +19,8 @@ pub(crate) struct Usage {
     pub spreads: bool,
     pub ends: bool,
     pub emits: Vec<EventId>,
+    /// For each `emit`, which of the instance's keys each of its arguments is.
+    pub emitted_keys: Vec<(EventId, Vec<Option<usize>>)>,
     pub asks: bool,
     /// Each question counts as an [`Effect::Call`].
     pub effects: Vec<Effect>,
@@ -53,7 +55,13 @@ impl Usage {
         self.spreads |= matches!(statement, Statement::Emit { .. } | Statement::Done);
         self.ends |= matches!(statement, Statement::Done);
         match *statement {
-            Statement::Emit { event, .. } => self.emits.push(event),
+            Statement::Emit { event, ref arguments } => {
+                let key = |argument: &Expression| {
+                    if let &Expression::Key(key) = argument { Some(key) } else { None }
+                };
+                self.emits.push(event);
+                self.emitted_keys.push((event, arguments.iter().map(key).collect()));
+            }
             Statement::Effect { effect, .. } => self.effects.push(effect),
             _ => {}
         }

@@ -359,7 +359,7 @@ fn a_rule_pauses_for_the_system_side_only_when_it_must() {
         "(true, None, [Boolean(false)])",
         r#"(false, Some("Bank.freeze(user)"), [Int(2)])"#,
         "ask silent() []",
-        "a value could not be read: the program gave no answer",
+        "a value could not be read: its call gave no answer",
     ];
     assert_eq!(run(spec, "pay,1,5 pay,2,500 pay,3,0"), expected);
 }

@@ -139,7 +139,11 @@ fn a_slow_call_holds_up_only_its_instance() {
     );
     let report = library.close();
     let logs = report.messages("log");
-    assert_eq!((report.status, &logs[..4]), (Some(0), &["other 1", "other 2", "other 3", "last 1"][..]));
+    assert_eq!(
+        (report.status, &logs[..4]),
+        (Some(0), &["other 1", "other 2", "other 3", "last 1"][..]),
+        "{report:?}"
+    );
     assert!(logs[4].ends_with(" 1") && logs[5].ends_with(" 2"), "{logs:?}");
 }
 

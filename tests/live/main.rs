@@ -8,6 +8,7 @@ mod cases;
 mod checking;
 mod debian;
 mod enforcing;
+mod entangling;
 mod harness;
 mod injecting;
 mod inspecting;
@@ -17,6 +18,7 @@ mod matrix;
 mod processes;
 mod redis;
 mod refusals;
+mod sampling;
 mod shortcuts;
 mod stress;
 
@@ -85,6 +87,8 @@ fn main() {
         enforcing::trials(),
         calling::trials(),
         shortcuts::trials(),
+        entangling::trials(),
+        sampling::trials(),
         stress::trials(),
         refusals::trials(),
         checking::trials(),

@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 
 use pltrace_common::record::FEW_VALUES;
 use pltrace_evaluator::shortcut::Shortcut;
-use pltrace_evaluator::{Binary, Code, Value, ValueType};
+use pltrace_evaluator::{Binary, Code, Share, Value, ValueType};
 use serde::{Deserialize, Serialize};
 
 use crate::classfile;
@@ -66,6 +66,8 @@ pub struct Pattern {
     pub is_pooled: bool,
     pub blocks: bool,
     pub may_be_denied: bool,
+    /// An event is dropped unless the read at this position is in the share.
+    pub sample: Option<(usize, Share)>,
     /// With the read that each of the event's arguments is, and its type.
     pub shortcut: Option<(Shortcut, Vec<(usize, ValueType)>)>,
     pub class: Option<String>,
@@ -194,6 +196,8 @@ pub enum Term {
     Method(usize, String, Vec<usize>),
     /// Makes a number one of the type with this letter.
     Convert(u8, usize),
+    /// Gives a number the type of one of the waiting method's parameters, counted from the last.
+    Declared(usize, usize),
     /// Of a field.
     Assign {
         holder: usize,
@@ -214,8 +218,11 @@ pub enum Errand {
 /// The words and bytes of a message with one value, or why there is none.
 pub type Reply = Result<([u64; FEW_VALUES], Vec<u8>), String>;
 
+/// With the processor time that it took.
+pub type TimedReply = (Reply, u64);
+
 /// What a thread reports on its shortcut: each call that it has made, with the reply.
-pub type Replies = Vec<(u32, Reply)>;
+pub type Replies = Vec<(u32, TimedReply)>;
 
 pub const CONSTRUCTOR: &str = "<init>";
 

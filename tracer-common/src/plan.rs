@@ -29,6 +29,9 @@ pub const END: u32 = u32::MAX;
 
 /// The `to` of an [`Code::Emit`] or [`Code::EmitFew`] after which the thread waits for pltrace. Only the agent can do that.
 pub const BLOCKS: u8 = u8::MAX;
+/// The same where the event may need its thread for more than waiting. A signal handler's event could otherwise wait
+/// behind it for ever, so signals are held off.
+pub const BLOCKS_SIGNALS_TOO: u8 = u8::MAX - 1;
 
 /// The states of a slot that make [`Code::Jump`] jump.
 pub const IF_ZERO: u8 = 1;
@@ -84,7 +87,7 @@ pub enum Code {
     SendPath,
     /// This and the next two are for the agent's shortcuts. Makes `left` the argument with the number `right` of the next call.
     Pass,
-    /// Calls the function at `left`. `operand` is the C library's `__errno_location`.
+    /// Calls the function at `left`, for the answer with the number `right`. `operand` is the C library's `__errno_location`.
     Invoke,
     /// Has the function return `left` at once, by the verbs in `operand`, unless the shortcut ends in waiting.
     Deny,

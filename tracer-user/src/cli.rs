@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, ValueHint};
-use pltrace_monitor::{Time, limits};
+use pltrace_monitor::{Share, Time, limits};
 
 use crate::technology::OfferKind;
 
@@ -79,6 +79,9 @@ pub struct Explain {
     /// Where events would be taken
     #[arg(long, default_value = "auto")]
     pub engine: Engine,
+    /// Instead, measure each part of the blocking rules in this recording, and advise on which side to place it
+    #[arg(long, value_name = "RECORDING", conflicts_with_all = ["processes", "executables", "engine"])]
+    pub profile: Option<PathBuf>,
     /// How to write the explanation
     #[arg(long, default_value = "text")]
     pub format: OutputFormat,
@@ -191,6 +194,9 @@ pub struct Live {
     /// How long a blocking event holds its thread at most; past that, the verdict is inconclusive
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = duration)]
     pub time_limit: Time,
+    /// Monitor only this share of the instances, chosen by key, and drop the others' events where they happen
+    #[arg(long, value_name = "1/N", value_parser = share)]
+    pub sample: Option<Share>,
     /// The user to run the program, `exec` actions and compilers as [default: the one who ran sudo]
     #[arg(long, value_name = "USER")]
     pub run_as: Option<String>,
@@ -242,4 +248,12 @@ fn duration(text: &str) -> Result<Time, String> {
     duration
         .filter(|duration| duration.nanos >= 0)
         .ok_or_else(|| "expected a duration, such as 500ms, 30s, 5m or 2h".into())
+}
+
+fn share(text: &str) -> Result<Share, String> {
+    let every = text
+        .split_once('/')
+        .filter(|(one, _)| one.trim() == "1")
+        .and_then(|(_, every)| every.trim().parse().ok());
+    every.map(Share).ok_or_else(|| "expected a share such as 1/10".into())
 }

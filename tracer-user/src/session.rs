@@ -29,8 +29,13 @@ pub struct Outlet {
     pub reporter: Reporter,
     /// Only a live run has one.
     pub boundary: Option<Boundary>,
+}
+
+impl Outlet {
     /// What the program has said since the last input was recorded.
-    pub answers: Vec<Answer>,
+    pub fn answers(&mut self) -> Option<&mut Vec<Answer>> {
+        self.boundary.as_mut()?.answers.as_mut()
+    }
 }
 
 impl Observer for Outlet {
@@ -47,9 +52,7 @@ impl Observer for Outlet {
     }
 
     fn ask(&mut self, question: &Question) -> Option<Value> {
-        let value = self.boundary.as_mut()?.ask(Some(question));
-        self.answers.push(Answer { call: question.call.into(), value: value.clone() });
-        value
+        self.boundary.as_mut()?.ask(Some(question))
     }
 
     fn act(&mut self, action: &Action) {
@@ -72,11 +75,7 @@ impl<'a> Session<'a> {
         };
         Ok(Self {
             recording: arguments.record.as_deref().map(open).transpose()?,
-            monitor: Monitor::with_options(
-                spec,
-                options,
-                Outlet { reporter, boundary: None, answers: Vec::new() },
-            ),
+            monitor: Monitor::with_options(spec, options, Outlet { reporter, boundary: None }),
             stops_on_violation: arguments.stop_on_violation,
             has_stopped: false,
             failure: None,
@@ -102,12 +101,11 @@ impl<'a> Session<'a> {
     #[inline(always)]
     pub fn record(&mut self, input: &Input) {
         if self.recording.is_some() {
-            let answers = std::mem::take(&mut self.monitor.observer_mut().answers);
+            let answers = self.monitor.observer_mut().answers().map(std::mem::take).unwrap_or_default();
             let mut inputs =
                 answers.iter().map(|answer| Input::Answer(Time::default(), answer)).chain([*input]);
             self.write_recording(|recorder| inputs.try_for_each(|input| recorder.record(&input)));
         }
-        self.monitor.observer_mut().answers.clear();
     }
 
     pub fn has_stopped(&self) -> bool {
@@ -122,7 +120,7 @@ impl<'a> Session<'a> {
             return batch.inputs().all(|input| self.apply(&input));
         }
         let outcome = self.monitor.apply_batch(batch);
-        self.monitor.observer_mut().answers.clear();
+
         self.wants_more(outcome.is_ok())
     }
 

@@ -65,7 +65,9 @@ impl<'a> Checker<'a> {
             is_emitted: false,
             blocks: false,
             may_be_denied: false,
+            has_calls: false,
             shortcut: None,
+            sample: None,
         });
         id
     }

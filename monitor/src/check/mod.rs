@@ -24,7 +24,8 @@ use crate::model::{Expression, Model, Place, Root, Trigger, VariableId};
 use crate::syntax::{Parsed, ast};
 use crate::{Diagnostic, EventId, Sources, Span, SystemSide, ValueType, limits};
 
-pub(crate) fn check(parsed: &Parsed) -> (Model, Vec<Diagnostic>) {
+/// `has_marks` makes the rules say how far they come, for a profile.
+pub(crate) fn check(parsed: &Parsed, has_marks: bool) -> (Model, Vec<Diagnostic>) {
     let mut checker = Checker {
         sources: &parsed.sources,
         broken_names: &parsed.broken_names,
@@ -39,6 +40,7 @@ pub(crate) fn check(parsed: &Parsed) -> (Model, Vec<Diagnostic>) {
         call_types: Vec::new(),
         emissions: Vec::new(),
         reads: None,
+        has_marks,
         size: 0,
         depth: 0,
     };
@@ -76,6 +78,7 @@ struct Checker<'a> {
     emissions: Vec<(EventId, EventId)>,
     /// Present while a Java source is checked.
     reads: Option<extractions::Reads>,
+    has_marks: bool,
     size: usize,
     depth: usize,
 }

@@ -8,7 +8,9 @@ use super::routines::Routine;
 use super::types::{Type, zero};
 use super::{Check, Checker, Frame, Meaning, RuleContext, ScopeNames};
 use crate::model::{Expression, KeySet, Rule, Scope, ScopeKind, Statement, Trigger, Variable, VariableId};
+use crate::profile::{MARK, Piece};
 use crate::syntax::ast::{self, Item, ScopeHead};
+use crate::usage::Usage;
 use crate::{Diagnostic, Span, ValueType, limits};
 
 impl<'a> Checker<'a> {
@@ -162,7 +164,16 @@ impl<'a> Checker<'a> {
     fn rule(&mut self, rule: &ast::Rule, scope: usize) -> Check<()> {
         let place = self.sources.locate(rule.span).to_string();
         self.begin_rule(scope, rule.name.as_ref().map_or(&place, |name| &name.text));
-        let (trigger, condition, actions) = self.rule_parts(rule)?;
+        let (trigger, mut condition, mut actions) = self.rule_parts(rule)?;
+        if self.has_marks {
+            condition = rule
+                .condition
+                .iter()
+                .flat_map(conjuncts)
+                .map(|test| self.marked_test(test))
+                .collect::<Check<_>>()?;
+            actions.insert(0, self.mark(None, Usage::of(&actions)));
+        }
         let body = if condition.is_empty() {
             actions
         } else {
@@ -170,6 +181,20 @@ impl<'a> Checker<'a> {
         };
         self.add_rule(trigger, body);
         Ok(())
+    }
+
+    fn marked_test(&mut self, written: &ast::Expression) -> Check<Expression> {
+        let test = self.condition(written)?;
+        Ok(Expression::Block(vec![
+            self.mark(Some(written.span), Usage::of_expression(&test)),
+            Statement::Return(test),
+        ]))
+    }
+
+    fn mark(&mut self, span: Option<Span>, usage: Usage) -> Statement {
+        let (rule, event) = (self.rule.name.clone(), self.current_event().expect("a rule has an event"));
+        self.model.pieces.push(Piece { rule, event, scope: self.rule.scope, span, usage });
+        Statement::Log(Expression::Constant(format!("{MARK}{}", self.model.pieces.len() - 1).into()))
     }
 
     /// A rule's or a transition's trigger, the conjuncts of its condition, and its actions.
@@ -244,5 +269,15 @@ impl<'a> Checker<'a> {
             ),
         };
         self.each(names, check).map(drop)
+    }
+}
+
+/// The operands of its outermost `&&`s.
+fn conjuncts(test: &ast::Expression) -> Vec<&ast::Expression> {
+    match &test.kind {
+        ast::ExpressionKind::Infix(ast::Infix::And, operands) => {
+            operands.iter().flat_map(conjuncts).collect()
+        }
+        _ => vec![test],
     }
 }

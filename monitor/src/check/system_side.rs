@@ -28,13 +28,24 @@ impl Checker<'_> {
                 ExpressionKind::Name(name) | ExpressionKind::Call(Name { text: name, .. }, _) => {
                     is_unknown(name)
                 }
-                ExpressionKind::Field(base, _) | ExpressionKind::Index(base, _) => self.is_foreign(base),
+                ExpressionKind::Field(base, _) | ExpressionKind::Index(base, _) => {
+                    self.is_foreign(base) || self.is_field_path(expression) && self.runs_on_own_thread()
+                }
                 ExpressionKind::Prefix(prefix, _) => {
                     matches!(prefix, Prefix::Dereference | Prefix::AddressOf)
                 }
                 ExpressionKind::MethodCall(..) | ExpressionKind::Cast(..) => true,
                 _ => false,
             }
+    }
+
+    /// Whether the system-side body at hand runs while its event's thread waits. Only then can it follow the arguments.
+    fn runs_on_own_thread(&self) -> bool {
+        let (Some(side), Some(id)) = (&self.frame.side, self.current_event()) else { return false };
+        let event = &self.model.events[id.index()];
+        !event.sources.is_empty()
+            && self.events.declarations.get(&id).is_some_and(|declaration| !declaration.is_async)
+            && (side.component.is_none() || side.component == event.component)
     }
 
     /// The same for what is assigned to. A field is always the program's.
@@ -129,8 +140,20 @@ impl Checker<'_> {
             value_type: ValueType::Any,
             origin: origin(value),
         });
-        let call =
-            Call { span, body, side: self.frame.side.clone(), supplied: supplied.collect(), result: None };
+        let label = self
+            .rule
+            .expanding
+            .last()
+            .filter(|_| matches!(body, CallBody::Block { .. }))
+            .map_or(span, |&name| name);
+        let call = Call {
+            span,
+            label,
+            body,
+            side: self.frame.side.clone(),
+            supplied: supplied.collect(),
+            result: None,
+        };
         let (number, (arguments, types)) = (
             self.model.calls.len() as u32,
             supply.into_iter().map(|(value, scalar, _)| (value, scalar)).unzip::<_, _, Vec<_>, _>(),
@@ -191,6 +214,7 @@ impl Checker<'_> {
                 let declaration = self.events.declarations.get(&cause);
                 self.model.events[cause.index()].blocks |=
                     declaration.is_some_and(|declaration| !declaration.is_async);
+                self.model.events[cause.index()].has_calls |= !enforces;
                 self.model.events[cause.index()].may_be_denied |=
                     matches!(intervention.effect, Effect::Deny | Effect::Throw);
                 if enforces {

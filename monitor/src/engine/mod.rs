@@ -69,7 +69,7 @@ impl Engine {
             }
             Input::Undeclared(_) => self.run.index += 1,
             Input::Time(_) => {}
-            Input::Answer(_, answer) => self.run.answers.push_back(answer.clone()),
+            Input::Answer(_, answer) => self.run.hear(answer),
             Input::Point(_, point) => self.run.point = point,
             Input::Gap(_, lost) => self.run.lose(lost),
             Input::Death(_, object) => self.scopes.bury(object.into(), &self.program, &mut self.run),

@@ -42,6 +42,8 @@ pub(crate) struct Run {
     pub(super) overtaken_by: u64,
     /// From a recording, for the next questions.
     pub(super) answers: VecDeque<Answer>,
+    /// The index when they were recorded. They are for the event after that.
+    answered_at: u64,
     pub(super) timers: Timers,
     pub(super) results: Results,
     pub(super) evaluator: Evaluator,
@@ -97,6 +99,13 @@ impl Run {
         self.counts[event.index()] += 1;
     }
 
+    pub(super) fn hear(&mut self, answer: &Answer) {
+        if std::mem::replace(&mut self.answered_at, self.index) != self.index {
+            self.answers.clear();
+        }
+        self.answers.push_back(answer.clone());
+    }
+
     /// Notes that events are missing here, and how many, if that is known.
     pub fn lose(&mut self, lost: Option<u64>) {
         self.lost = self.lost.saturating_add(lost.unwrap_or_default());
@@ -119,13 +128,14 @@ impl Context<'_> {
     /// Runs the rest of one rule, and leaves what it did in the run's results.
     #[inline(always)]
     pub fn evaluate(&mut self, code: &Code, progress: Progress, occurrence: &Occurrence, store: impl Store) {
-        let Run { results, evaluator, point, answers, .. } = self.run;
+        let Run { results, evaluator, point, answers, answered_at, index, .. } = self.run;
         results.begin(progress.trail);
         let mut host =
             RuleHost { store, occurrence, point: *point, regexes: &self.program.model.regexes, results };
         match evaluator.run(code, progress.next as usize, &mut host) {
             Outcome::Finished => {}
             interrupted => {
+                (*index > *answered_at + 1).then(|| answers.clear());
                 see_through(interrupted, code, evaluator, host, self.spec, (answers, self.observer))
             }
         }
@@ -223,9 +233,7 @@ fn see_through<S: Store>(
                     arguments: &paused.arguments,
                     stamp: host.occurrence.stamp,
                 };
-                // Another spec than the recorded one may ask less.
-                let recorded =
-                    std::iter::from_fn(|| answers.pop_front()).find(|answer| answer.call == question.call);
+                let recorded = Answer::take(answers, question.call);
                 let answer = recorded.map_or_else(|| observer.ask(&question), |answer| answer.value);
                 let answer = answer.unwrap_or(Value::Unreadable(Unreadable::NoAnswer));
                 outcome = evaluator.resume(code, *paused, answer, &mut host);

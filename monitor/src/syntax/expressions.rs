@@ -159,7 +159,14 @@ impl Parser<'_> {
     }
 
     fn name_or_call(&mut self) -> Parse<ExpressionKind> {
-        let name = self.name("a name")?;
+        let mut name = self.name("a name")?;
+        while self.eat("::") {
+            let inner = self.name("a name")?;
+            name = Name {
+                text: format!("{}::{}", name.text, inner.text).into(),
+                span: name.span.to(inner.span),
+            };
+        }
         if !self.eat("(") {
             return Ok(ExpressionKind::Name(name.text));
         }

@@ -11,6 +11,7 @@ use super::ast::{Item, Name, Scope, ScopeHead};
 use super::parser::Parser;
 use crate::{Diagnostic, Sources, Span, limits};
 
+#[derive(Debug)]
 pub(crate) struct Parsed {
     pub root: Scope,
     pub sources: Sources,

@@ -263,14 +263,23 @@ impl Reader {
         } else if let (Some(recording), Some((how, _))) = (&mut self.recording, line.exactly("$end")) {
             recording.ending = Some(if how == b"complete" { Ending::Complete } else { Ending::Detached });
             batch.push(Input::Time(batch.time));
-        } else if let Some((call, _)) = line.exactly("$asked") {
+        } else if let Some((call, _)) = line.exactly("$asked").or_else(|| line.exactly("$did")) {
             let value = line.exactly("answer").and_then(|(text, kind)| match (kind, text) {
                 (Kind::String, _) => Some(Value::Text(json_text(text))),
                 (_, b"null") => Some(Value::Null),
                 (_, [b'{', ..]) => serde_json::from_slice::<Special>(text).ok().map(Value::from),
                 _ => literal(text),
             });
-            batch.push_answer(Answer { call: json_text(call).to_string(), value });
+            let (is_action, cpu_nanos) = (
+                line.exactly("$did").is_some(),
+                line.exactly("cpuNanos").and_then(|(nanos, _)| number(nanos)),
+            );
+            batch.push_answer(Answer {
+                call: json_text(call).to_string(),
+                value,
+                is_action,
+                cpu_nanos: cpu_nanos.unwrap_or_default(),
+            });
         } else if let Some((lost, _)) = line.exactly("$gap") {
             batch.push(Input::Gap(batch.time, number(lost)));
         } else if let Some(Value::Object(object)) = line

@@ -101,9 +101,10 @@ impl<W: Write> Recorder<W> {
                     serde_json::json!(Special::from(object))
                 )
             }
-            Input::Answer(_, Answer { call, value }) => {
-                write!(self.writer, r#"{{"$asked":{}"#, serde_json::json!(call))?;
-                value.iter().try_for_each(|value| {
+            Input::Answer(_, Answer { call, value, is_action, cpu_nanos }) => {
+                let kind = if *is_action { "$did" } else { "$asked" };
+                write!(self.writer, r#"{{"{kind}":{},"cpuNanos":{cpu_nanos}"#, serde_json::json!(call))?;
+                value.iter().filter(|_| !is_action).try_for_each(|value| {
                     write!(self.writer, r#","answer":"#).and_then(|()| write_value(&mut self.writer, value))
                 })?;
                 writeln!(self.writer, "}}")

@@ -8,19 +8,22 @@ use nix::sys::signal::Signal;
 
 use super::{Java, VERSIONS};
 use crate::attaching::setup;
-use crate::harness::{Process, assert_refused, free_port, pltrace, project, wait_until};
+use crate::harness::{Process, assert_refused, free_port, pltrace, project, text, wait_until};
+use crate::sampling::{PAIRS, keys_in_the_share};
 use crate::shortcuts::while_stopped;
 use crate::{Needs, trial, trials};
 
 pub fn trials() -> Vec<Trial> {
     let mut trials = trials![Needs::Java;
-            a_slow_call_holds_up_only_its_instance,
-            a_stored_object_stays_alive_and_a_key_does_not,
-            a_native_event_asks_a_jvm_and_the_reverse,
-            a_suspended_jvm_is_ready_for_a_debugger,
-            failures_are_named,
-    front_conditions_need_no_round_trip,
-        ];
+                a_slow_call_holds_up_only_its_instance,
+                a_stored_object_stays_alive_and_a_key_does_not,
+                a_native_event_asks_a_jvm_and_the_reverse,
+                a_suspended_jvm_is_ready_for_a_debugger,
+                failures_are_named,
+        front_conditions_need_no_round_trip,
+    blocks_and_enums_work_on_classes_that_have_yet_to_load,
+    a_sample_has_the_keys_that_native_code_has,
+            ];
     for version in VERSIONS {
         trials.push(trial(
             format!("java::boundary::calls_are_denied_on_the_programs_word (JDK {version})"),
@@ -53,7 +56,7 @@ fn calls_are_denied_on_the_programs_word(version: u32) {
         }
         conditions { systemSide {
           grey(customer) = { customer.isGreylisted() }
-          kinds(customer, cents) = { "" + Shop.kind(cents) + Shop.kind(5000000000) + Shop.kind(customer) + Shop.kind("x") + Shop.BLOCKED.get((Long) 1) }
+          kinds(customer, cents) = { "" + Shop.kind(cents) + Shop.kind(7) + Shop.kind(5000000000) + Shop.kind(customer) + Shop.kind("x") + Shop.BLOCKED.get((Long) 1) }
           doubled(customer, cents) = java {
             import java.util.function.LongSupplier;
             LongSupplier twice = () -> 2 * cents + customer.paid;
@@ -86,7 +89,7 @@ fn calls_are_denied_on_the_programs_word(version: u32) {
     let report = monitor.interrupt();
     assert_eq!(
         (report.status, report.messages("warning"), report.messages("log")),
-        (Some(0), vec![], vec!["intlongobjecttextone 14"])
+        (Some(0), vec![], vec!["longintlongobjecttextone 14"])
     );
     assert_eq!(answers, script.map(|(_, answer)| answer));
     assert_eq!(
@@ -167,6 +170,22 @@ fn a_native_event_asks_a_jvm_and_the_reverse() {
         let report = monitor.interrupt();
         assert_eq!((report.status, report.messages("log")), (Some(0), vec!["work 1"; 3]));
     }
+    let mut monitor = Process::ready(
+        pltrace()
+            .args(["attach", "--format=json", "--time-limit=1h", "--spec"])
+            .arg(&worker.spec)
+            .args(&targets),
+    );
+    worker.target.call(1, 1);
+    shop.finish();
+    worker.target.call(1, 3);
+    assert!(
+        monitor
+            .interrupt()
+            .messages("warning")
+            .iter()
+            .any(|warning| warning.contains("its component has ended"))
+    );
 }
 
 fn a_suspended_jvm_is_ready_for_a_debugger() {
@@ -206,7 +225,8 @@ fn a_suspended_jvm_is_ready_for_a_debugger() {
 fn failures_are_named() {
     let bodies = [
         ("customer.isGrey()", "Shop$Customer has no method `isGrey`"),
-        ("Shop.BLOCKED.containsKey(1)", "cast it as in `(Long) n`"),
+        ("Shop.BLOCKED.containsKey(1 + 1)", "as in `(Integer) n` or `(Long) n`"),
+        ("Shop.kind(1 + 1) == \"int\"", "choose one with a cast"),
         ("Long.parseLong(\"x\") > 0", "it threw java.lang.NumberFormatException"),
         ("Shopp.checks > 0", "no class `Shopp`"),
         ("customer.greeting()", "it gave a string where the spec needs a condition"),
@@ -229,7 +249,7 @@ fn failures_are_named() {
         ("events { made() = { new Customer(_) } } rules { made -> deny(); }", &["can only `throw`"]),
         (
             "conditions { systemSide { odd(customer) = java { return customer.age > 1; } } } rules { pay \\ odd(customer) -> violation(); }",
-            &["spec.plv:1", "cannot find symbol"],
+            &["spec.plv:1: cannot find symbol: variable age"],
         ),
     ];
     for (rules, parts) in refused {
@@ -239,4 +259,55 @@ fn failures_are_named() {
             .output();
         assert_refused(&output.unwrap(), parts);
     }
+}
+
+fn blocks_and_enums_work_on_classes_that_have_yet_to_load() {
+    let (java, code) = (
+        Java::new(21),
+        r#"package shop; public class Till {
+        enum Tier { PLAIN, GOLD }
+        static class Customer { int years = 7; Tier tier(long cents) { return Tier.PLAIN; } }
+        public static void main(String[] words) { System.out.println(new Customer().tier(1) + " " + new Customer().tier(2)); } }"#,
+    );
+    let source = java.scratch.write("Till.java", code);
+    let java = java.compile(&[&source]);
+    let run = |class: &str, rules: &str| {
+        let spec = format!("events {{ tier(c, cents) = {{ {class} c.tier(cents) }} made() = {{ new {class}() }} }}
+            conditions {{ systemSide {{ isLoyal(c, cents) = java {{ c.years * cents > 10 }} }} }} rules {{ {rules} }}");
+        pltrace()
+            .args(["run", "--output=/dev/null", "--spec"])
+            .arg(java.spec(&spec))
+            .arg("--")
+            .args(java.arguments("shop.Till"))
+            .output()
+            .unwrap()
+    };
+    for class in ["Customer", "shop.Till.Customer"] {
+        let output = run(class, r#"tier \ isLoyal(c, cents) -> deny("GOLD");"#);
+        assert_eq!(
+            (output.status.code(), text(&output.stdout)),
+            (Some(0), "PLAIN GOLD\n".into()),
+            "{output:?}"
+        );
+    }
+    assert_refused(&run("Customer", "made -> deny();"), &["can only `throw`"]);
+}
+
+fn a_sample_has_the_keys_that_native_code_has() {
+    let java = Java::with_main(
+        17,
+        r#"static void open(Object key) {} static void close(Object key) {}
+        public static void main(String[] words) throws Exception {
+          System.out.println("ready"); System.in.read();
+          for (int key = 0; key < 1000; key++) {
+            String text = (key + "-é-abcdefghijklmnopqrstuvwxyz-0123456789-" + key).substring(0, key % 40);
+            open(key - 500); close(key - 500L); open(text); close(text);
+          } }"#,
+    );
+    let (mut target, events) =
+        (java.start("Main"), "events { opened(key) = { Main.open(key) } closed(key) = { Main.close(key) } }");
+    let options = ["--sample=1/3", "--assume-fresh"].map(AsRef::as_ref);
+    let mut monitor = Process::attach(target.pid(), &java.spec(&format!("{events} {PAIRS}")), &options);
+    target.finish();
+    assert_eq!(monitor.report().messages("log"), keys_in_the_share());
 }

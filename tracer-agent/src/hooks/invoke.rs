@@ -3,7 +3,7 @@
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::Passage;
-use super::layout::{Duty, Invocation, may};
+use super::layout::{Duty, HAS_THROWN, Invocation, may};
 use super::memory::system_call;
 use crate::pool::Chunk;
 
@@ -34,18 +34,33 @@ impl Passage<'_> {
         self.home.own.idle_servants.fetch_add(is_servant.into(), Relaxed);
     }
 
-    /// Signals wait meanwhile, since the events of their handlers would be muted too.
+    /// Signals must wait meanwhile, since the events of their handlers would be muted too.
     ///
     /// # Safety
     /// The function must take these arguments.
     pub(super) unsafe fn call_muted(&self, invocation: &mut Invocation) {
-        let signals =
-            (self.site.duty != Duty::Serve).then(|| self.mask(SIG_BLOCK, !(FAULTS | LIBRARY_SIGNALS)));
         let was_muted = self.thread.identity.is_muted.replace(true);
-        // SAFETY: the caller has promised that.
-        unsafe { run(invocation) };
+        // SAFETY: that is the C library's `__errno_location`, which only computes an address. The caller vouches for the rest.
+        let work = || unsafe {
+            let locate =
+                core::mem::transmute::<u64, Option<extern "C" fn() -> *mut i32>>(invocation.errno_location);
+            let errno = locate.map(|locate| locate()).map(|place| (place, *place));
+            let has_thrown = self.home.inherited.catching.call(invocation);
+            errno.into_iter().for_each(|(place, value)| *place = value);
+            has_thrown
+        };
+        let (has_thrown, nanos) = self.pool.timed(self.may(may::TIME_CALLS), work);
+        invocation.cpu_nanos = if has_thrown { HAS_THROWN } else { nanos };
         self.thread.identity.is_muted.set(was_muted);
-        signals.map(|signals| self.mask(SIG_SETMASK, signals));
+    }
+
+    /// Gives what [`Self::let_signals_in`] needs.
+    pub(super) fn hold_signals_off(&self) -> u64 {
+        self.mask(SIG_BLOCK, !(FAULTS | LIBRARY_SIGNALS))
+    }
+
+    pub(super) fn let_signals_in(&self, before: u64) {
+        self.mask(SIG_SETMASK, before);
     }
 
     fn mask(&self, how: u64, signals: u64) -> u64 {
@@ -57,21 +72,8 @@ impl Passage<'_> {
     }
 }
 
-/// # Safety
-/// The function must take these arguments.
-unsafe fn run(invocation: &mut Invocation) {
-    // SAFETY: that is the C library's `__errno_location`, which only computes an address.
-    unsafe {
-        let locate =
-            core::mem::transmute::<u64, Option<extern "C" fn() -> *mut i32>>(invocation.errno_location);
-        let errno = locate.map(|locate| locate()).map(|place| (place, *place));
-        call(invocation);
-        errno.into_iter().for_each(|(place, value)| *place = value);
-    }
-}
-
 #[unsafe(naked)]
-unsafe extern "C" fn call(invocation: &mut Invocation) {
+pub(super) unsafe extern "C" fn call(invocation: &mut Invocation) {
     core::arch::naked_asm!(
         "push rbp",
         "mov rbp, rsp",
@@ -103,6 +105,7 @@ unsafe extern "C" fn call(invocation: &mut Invocation) {
         "mov eax, 8",
         "call [rbx + {function}]",
         "mov [rbx + {integers}], rax",
+    "mov [rbx + {integers} + 8], rdx",
         "movq qword ptr [rbx + {floats}], xmm0",
         "add rsp, 80",
         "mov eax, {saved_state}",

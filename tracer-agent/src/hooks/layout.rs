@@ -87,6 +87,7 @@ pub mod may {
     pub const ASK_IDS: u32 = 4;
     pub const READ_MEMORY: u32 = 8;
     pub const MASK_SIGNALS: u32 = 16;
+    pub const TIME_CALLS: u32 = 32;
 }
 
 /// The kinds of record with which a thread waits for pltrace to keep up with its process.
@@ -128,7 +129,27 @@ pub struct Inherited {
     pub allowed: AtomicU32,
     /// The mappings with pltrace's code, so that another pltrace can clear up if this one dies.
     pub regions: [u64; REGIONS],
+    pub catching: Catching,
     pub calls: Calls,
+}
+
+/// The agent has a table of these functions' addresses under that name.
+pub const UNWINDER_SYMBOL: &str = "pltrace_unwinder";
+pub const UNWINDER_FUNCTIONS: [&str; 5] = [
+    "__register_frame_info",
+    "__deregister_frame_info",
+    "_Unwind_SetGR",
+    "__cxa_begin_catch",
+    "__cxa_end_catch",
+];
+
+#[repr(C)]
+pub struct Catching {
+    /// Unless this is zero, the program's unwinder points to the rest.
+    pub calls: AtomicU32,
+    pub(super) table: [AtomicU64; 9],
+    /// Room for the unwinder's own record of the table.
+    pub(super) registration: [AtomicU64; 16],
 }
 
 #[repr(C, align(4096))]
@@ -182,7 +203,7 @@ pub struct Calls {
 pub const DIVERTED: u32 = 0xFFFF;
 pub const FRAME_BITS: u32 = 48;
 
-/// How many results a shortcut can report.
+/// How many results a shortcut can report. The processor time of each follows them.
 pub const SHORTCUT_ANSWERS: usize = 8;
 /// In the detail of that report: the call has been denied.
 pub const HAS_ENFORCED: u32 = 1 << 31;
@@ -198,4 +219,8 @@ pub struct Invocation {
     pub integers: [u64; 6],
     pub floats: [u64; 8],
     pub stack: [u64; 10],
+    pub cpu_nanos: u64,
 }
+
+/// In the place of a call's processor time.
+pub const HAS_THROWN: u64 = u64::MAX;

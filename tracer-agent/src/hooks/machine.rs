@@ -4,8 +4,8 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use pltrace_common::interpreter::{FAULTED, Machine, Word, step};
 use pltrace_common::plan::{
-    BLOCKS, Code, FIRST_RECALLED, FIRST_VALUE, FLAGS, Frame, KEPT_VALUES, MAX_STRING_BYTES, MAX_VALUES, Op,
-    SLOTS,
+    BLOCKS, BLOCKS_SIGNALS_TOO, Code, FIRST_RECALLED, FIRST_VALUE, FLAGS, Frame, KEPT_VALUES,
+    MAX_STRING_BYTES, MAX_VALUES, Op, SLOTS,
 };
 use pltrace_common::record::{FEW_VALUES, NULL_STRING, OVERLONG_STRING, STRING, UNREADABLE_STRING};
 use pltrace_common::x86_64::{RAX, REGISTERS, RIP};
@@ -21,8 +21,8 @@ pub(super) struct Hooked<'p, 'a> {
     pub memory: Reader,
     /// A string could not be read.
     lacks_string: bool,
-    /// Whether the operation at hand sends a blocking event.
-    blocks: bool,
+    /// The `to` of the operation at hand, which says whether an event blocks.
+    blocks: u8,
     verdict: Order,
     is_diverted: bool,
 }
@@ -49,11 +49,11 @@ impl Passage<'_> {
         (frame.slots[usize::from(RIP)], frame.slots[FLAGS]) = (site.address, self.registers.flags);
         let (memory, verdict) = (self.reader(), Order::default());
         let mut machine =
-            Hooked { passage: self, memory, lacks_string: false, blocks: false, verdict, is_diverted: false };
+            Hooked { passage: self, memory, lacks_string: false, blocks: 0, verdict, is_diverted: false };
         loop {
             // SAFETY: a plan never leaves its own operations.
             let op = unsafe { &*(site.ops as *const Op).wrapping_add(frame.next as usize) };
-            machine.blocks = op.to == BLOCKS;
+            machine.blocks = op.to;
             if !step(op, &mut frame, &mut machine) {
                 break;
             }
@@ -83,13 +83,14 @@ impl<'a> Hooked<'_, 'a> {
     #[inline(always)]
     fn send_event<const WORDS: usize>(&mut self, kind: u16, faulted: u32, words: [u64; WORDS]) {
         match self.blocks {
-            true => self.send_blocking(kind, faulted, words),
-            false => _ = self.passage.send(kind.into(), faulted, words, Then::GoOn),
+            BLOCKS | BLOCKS_SIGNALS_TOO => self.send_blocking(kind, faulted, words),
+            _ => _ = self.passage.send(kind.into(), faulted, words, Then::GoOn),
         }
     }
 
     #[inline(never)]
     fn send_blocking<const WORDS: usize>(&mut self, kind: u16, faulted: u32, words: [u64; WORDS]) {
+        let signals = (self.blocks == BLOCKS_SIGNALS_TOO).then(|| self.passage.hold_signals_off());
         let order = match Shortcut::of(self.passage.pool, kind).filter(|_| faulted == 0 && !self.lacks_string)
         {
             Some(shortcut) => self
@@ -98,6 +99,7 @@ impl<'a> Hooked<'_, 'a> {
                 .and_then(|_| self.take_shortcut(shortcut, &words)),
             None => self.passage.send(kind.into(), faulted, words, Then::Wait),
         };
+        signals.into_iter().for_each(|before| self.passage.let_signals_in(before));
         if let Some(order) = order {
             // Of several events at one place, the first that is denied gives the value.
             self.verdict = match self.verdict.verbs & verb::DENY {

@@ -1,9 +1,10 @@
 //! The agent for native code: what runs when a thread reaches a hook.
 //!
 //! A hook can be anywhere: in `malloc`, in a signal handler, or before the C library has started. So this code takes no
-//! lock, calls no library, and has no variables but those in its [`layout::Home`].
+//! lock, calls no library, and changes no variables but those in its [`layout::Home`].
 
 mod calls;
+mod catching;
 mod entry;
 pub mod family;
 mod invoke;

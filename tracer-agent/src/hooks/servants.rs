@@ -26,14 +26,18 @@ impl Passage<'_> {
             let integers = [(&raw mut thread) as u64, 0, start as *const () as u64, self.site.address, 0, 0];
             let mut invocation =
                 Invocation { function: create, errno_location, integers, ..Invocation::default() };
+            // The new thread inherits the mask, and so is never given the program's signals.
+            let signals = self.hold_signals_off();
             self.call_muted(&mut invocation);
             if invocation.integers[0] as i32 == 0 {
                 (invocation.function, invocation.integers[0]) = (detach, thread);
-                return self.call_muted(&mut invocation);
+                self.call_muted(&mut invocation);
+            } else {
+                own.idle_servants.fetch_sub(1, Relaxed);
+                own.strangers.fetch_sub(1, Relaxed);
             }
+            self.let_signals_in(signals);
         }
-        own.idle_servants.fetch_sub(1, Relaxed);
-        own.strangers.fetch_sub(1, Relaxed);
     }
 
     pub(super) fn serve(&mut self) {

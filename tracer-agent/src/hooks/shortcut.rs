@@ -6,7 +6,7 @@ use pltrace_common::interpreter::step;
 use pltrace_common::plan::{Code, END, FIRST_VALUE, Frame, Op, SLOTS};
 
 use super::Then;
-use super::layout::{HAS_ENFORCED, Invocation, SHORTCUT_ANSWERS};
+use super::layout::{HAS_ENFORCED, HAS_THROWN, Invocation, SHORTCUT_ANSWERS};
 use super::machine::Hooked;
 use crate::pool::{Order, Pool, REPORTING};
 
@@ -39,7 +39,8 @@ impl Hooked<'_, '_> {
         let faulted = ((1 << SHORTCUT_ANSWERS) - 1) << FIRST_VALUE;
         let mut frame = Frame { slots: [0; SLOTS], faulted, ids: 0, next: first };
         frame.slots.iter_mut().zip(words).for_each(|(slot, &word)| *slot = word);
-        let (mut invocation, mut denial) = (Invocation::default(), None);
+        let (mut invocation, mut denial, mut report) =
+            (Invocation::default(), None, [0u64; 2 * SHORTCUT_ANSWERS]);
         let goes_on = loop {
             // SAFETY: a shortcut never leaves its own operations.
             let op = unsafe { &*ops.wrapping_add(frame.next as usize) };
@@ -62,8 +63,13 @@ impl Hooked<'_, '_> {
                         .take(1)
                         .for_each(|slot| *slot = invocation.integers[0]);
                     frame.faulted &= !(1 << op.to);
+                    let nanos = &mut report[SHORTCUT_ANSWERS + op.right as usize % SHORTCUT_ANSWERS];
+                    *nanos = nanos.saturating_add(invocation.cpu_nanos);
                     self.memory.forget();
                     self.passage.nanos = 0;
+                    if invocation.cpu_nanos == HAS_THROWN {
+                        break false;
+                    }
                 }
                 Code::Deny => {
                     _ = denial.get_or_insert(Order { verbs: op.operand, value: left, parcel: None })
@@ -73,11 +79,11 @@ impl Hooked<'_, '_> {
             }
             frame.next += 1;
         };
-        let answers: [_; SHORTCUT_ANSWERS] = core::array::from_fn(|answer| frame.slots[FIRST_VALUE + answer]);
+        (0..SHORTCUT_ANSWERS).for_each(|answer| report[answer] = frame.slots[FIRST_VALUE + answer]);
         let detail =
             (frame.faulted >> FIRST_VALUE) as u16 as u32 | if denial.is_some() { HAS_ENFORCED } else { 0 };
         let order =
-            self.passage.send(REPORTING, detail, answers, if goes_on { Then::GoOn } else { Then::Wait });
+            self.passage.send(REPORTING, detail, report, if goes_on { Then::GoOn } else { Then::Wait });
         if goes_on { denial } else { order }
     }
 }

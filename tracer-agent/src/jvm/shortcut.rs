@@ -1,6 +1,6 @@
 //! Sees to a blocking event on its own thread, as far as that can go without pltrace.
 
-use alloc::string::ToString;
+use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 
 use pltrace_evaluator::{Effect, Process, Value, ValueType};
@@ -10,7 +10,7 @@ use super::classes::Vm;
 use super::session::Session;
 use super::threads::{Scratch, Thread};
 use crate::message::{self, MAX_TEXT_BYTES};
-use crate::protocol::{Errand, Pattern, Replies};
+use crate::protocol::{Errand, Pattern, Replies, Reply};
 
 #[derive(Default)]
 pub struct Outcome {
@@ -55,24 +55,20 @@ impl Session {
     fn make(&self, vm: Vm, call: u32, arguments: &[Value], replies: &mut Replies) -> Option<Value> {
         let &(term, wanted) = self.terms.own.get(&call)?;
         let evaluation = Evaluation { vm, session: self, arguments, is_in_hook: true };
-        let reply = evaluation.reply(term, wanted == Some(ValueType::Object));
-        let length = |reply: &crate::protocol::Reply| {
-            reply.as_ref().map_or_else(|reason| reason.len(), |(_, bytes)| bytes.len())
+        let (reply, nanos) = evaluation.reply(term, wanted == Some(ValueType::Object));
+        let length = |reply: &Reply| reply.as_ref().map_or_else(String::len, |(_, bytes)| bytes.len());
+        let reported = replies.iter().map(|(_, (earlier, _))| length(earlier)).sum::<usize>();
+        let reply = match reply {
+            Ok(_) if wanted.is_none() => Ok(message::null()),
+            reply if reported + length(&reply) > MAX_TEXT_BYTES => Err("its result is too long".into()),
+            reply => reply,
         };
-        let is_too_long = replies.iter().map(|(_, earlier)| length(earlier)).sum::<usize>() + length(&reply)
-            > MAX_TEXT_BYTES;
         let mut values = Vec::new();
-        match &reply {
-            // An action must not be repeated, and nothing needs its result.
-            Ok(_) if wanted.is_none() => {
-                return (replies.push((call, Ok(message::null()))), Some(Value::Null)).1;
-            }
-            _ if is_too_long => return (replies.push((call, Err("its result is too long".into()))), None).1,
-            Ok((words, bytes)) => _ = message::decode(words, bytes, Process::default(), &mut values),
-            Err(_) => {}
-        }
-        replies.push((call, reply));
-        wanted?.admit(values.pop()?)
+        reply
+            .iter()
+            .for_each(|(words, bytes)| _ = message::decode(words, bytes, Process::default(), &mut values));
+        replies.push((call, (reply, nanos)));
+        wanted.unwrap_or(ValueType::Any).admit(values.pop()?)
     }
 }
 

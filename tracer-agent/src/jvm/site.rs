@@ -28,7 +28,7 @@ pub struct Site {
     pub aim: usize,
     pub pattern: usize,
     pub class: String,
-    /// The type that the method returns.
+    /// The type that the method returns, or [`CONSTRUCTOR`].
     result: String,
     paths: Vec<Path>,
     /// The word with the receiver, which must be an instance of one of these.
@@ -101,7 +101,12 @@ impl Site {
             aim: number,
             pattern: aim.pattern,
             class: class.into(),
-            result: descriptor::result(&method.descriptor).into(),
+            result: if method.name == CONSTRUCTOR {
+                CONSTRUCTOR
+            } else {
+                descriptor::result(&method.descriptor)
+            }
+            .into(),
             paths: pattern.reads.iter().map(|read| Path::new(start(&read.root), read)).collect(),
             heirs: guarded.map(|(this, _)| (word(this), heirs)),
             exception: thrown.map(|(thrown, _)| word(thrown)),
@@ -130,6 +135,12 @@ impl Site {
             (evaluator.compute(filter, values, &()) != Ok(Value::Boolean(false))).then_some(())?;
         }
         rest.iter().for_each(|path| path.capture(vm, session, words, scratch));
+        if let Some((read, share)) = pattern.sample {
+            let Scratch { message, values, .. } = scratch;
+            values.clear();
+            message::decode(&message.words, &message.bytes, Process::default(), values)?;
+            values.get(read).is_none_or(|key| share.includes(key)).then_some(())?;
+        }
         if thread.is_carrier.get() != Some(false) {
             virtual_thread(vm, thread).inspect(|&number| scratch.message.set_virtual_thread(number));
         }

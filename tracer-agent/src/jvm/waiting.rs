@@ -9,6 +9,7 @@ use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{Relaxed, Release};
 
 use pltrace_common::record::Header;
+use pltrace_evaluator::Value;
 
 use super::calls::members::describe;
 use super::calls::{Evaluation, Outcome};
@@ -19,7 +20,7 @@ use super::session::Session;
 use super::threads::Thread;
 use crate::classfile::descriptor;
 use crate::pool::{Chunk, Envelope, IS_CLOSED, Order, SERVING, Writer, verb};
-use crate::protocol::{Errand, Reply, Report};
+use crate::protocol::{CONSTRUCTOR, Errand, Report, TimedReply};
 use crate::runtime::{sleep, spawn};
 
 const MAX_SERVANTS: u32 = 32;
@@ -56,8 +57,8 @@ impl Session {
         let reply = thread.muted(|| {
             Evaluation { vm, session: self, arguments: &arguments, is_in_hook }.reply(term, wants_identity)
         });
-        let fits = |reply: &Reply| postcard::to_allocvec(reply).is_ok_and(|bytes| parcel.pack(&bytes));
-        _ = fits(&reply) || fits(&Err("its result is too long".into()));
+        let fits = |reply: &TimedReply| postcard::to_allocvec(reply).is_ok_and(|bytes| parcel.pack(&bytes));
+        _ = fits(&reply) || fits(&(Err("its result is too long".into()), 0));
     }
 
     /// `result` is the type that the hooked method returns.
@@ -143,6 +144,12 @@ impl Evaluation<'_> {
                     .and_then(|made| env.strong(made))
                     .map(Verdict::Exception)
                     .ok_or_else(no_memory)
+            }
+            _ if result == CONSTRUCTOR => Err("a constructor can only `throw`".into()),
+            (Errand::Deny(Some(Value::Text(name))), b'L')
+                if let Some(constant) = self.enum_constant(result, &name) =>
+            {
+                env.strong(constant).map(|constant| Verdict::Reference(Some(constant))).ok_or_else(no_memory)
             }
             (Errand::Deny(None), b'V') => Ok(Verdict::Number(0)),
             (Errand::Deny(Some(value)), ..b'V' | b'Z') => {

@@ -5,7 +5,7 @@ use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix::thread::futex;
 
-use super::{Chunk, Pool};
+use super::{Chunk, IS_CLOSED, Pool};
 
 /// An answer mostly comes much sooner, and sleeping costs half of this.
 const SPIN_NANOS: u64 = 20_000;
@@ -89,8 +89,12 @@ impl Mailbox {
                 if verbs & verb::CALL == 0 {
                     return Some(order);
                 }
-                order.parcel.and_then(|parcel| pool.chunks().get(parcel)).map(&mut *serve);
-                self.state.store(becomes(WAITING), SeqCst);
+                let parcel = order.parcel.and_then(|parcel| pool.chunks().get(parcel))?;
+                serve(parcel);
+                if self.state.compare_exchange(state, becomes(WAITING), SeqCst, Relaxed).is_err() {
+                    parcel.progress.store(IS_CLOSED, Release);
+                    return None;
+                }
                 pool.ring();
                 spins_until = pool.nanos() + SPIN_NANOS;
                 continue;
@@ -124,6 +128,13 @@ impl Mailbox {
             ORDERED => Presence::Busy,
             _ => Presence::Gone,
         }
+    }
+
+    /// Has a thread that is making a call go on once that is over, and free its parcel. Returns whether it was making one.
+    pub fn abandon(&self, ticket: u32) -> bool {
+        self.state
+            .compare_exchange(ticket * STATES + ORDERED, ticket * STATES + GONE, Release, Relaxed)
+            .is_ok()
     }
 
     /// Returns whether the thread was still waiting.

@@ -50,7 +50,11 @@ pub struct Control {
     pub forks: AtomicU32,
     /// One more than the number of the chunk with a native program's shortcuts, if there is one.
     pub shortcuts: AtomicU64,
-    _apart: [AtomicU64; 10],
+    /// Calls are to be timed.
+    pub is_timed: AtomicU64,
+    /// The chunks from this one on are lent for one event, so that any number of threads gets a turn.
+    pub first_lent: AtomicU64,
+    _apart: [AtomicU64; 8],
     claims: AtomicU64,
     releases: AtomicU64,
     /// One more than `releases` was when a writer last gave up.
@@ -77,9 +81,14 @@ pub type Clock = unsafe extern "C" fn(c_int, *mut Timespec) -> c_int;
 #[inline(always)]
 pub(crate) fn read_clock(clock: Clock) -> u64 {
     const CLOCK_MONOTONIC: c_int = 1;
+    read(clock, CLOCK_MONOTONIC)
+}
+
+#[inline(always)]
+fn read(clock: Clock, which: c_int) -> u64 {
     let mut time = Timespec::default();
     // SAFETY: the structure is C's.
-    unsafe { clock(CLOCK_MONOTONIC, &raw mut time) };
+    unsafe { clock(which, &raw mut time) };
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
@@ -138,6 +147,15 @@ impl Pool {
         read_clock(self.clock)
     }
 
+    /// With the thread's processor time for it, if pltrace wants that and it `may_ask` the kernel.
+    pub fn timed<T>(&self, may_ask: bool, work: impl FnOnce() -> T) -> (T, u64) {
+        const CLOCK_THREAD_CPUTIME_ID: c_int = 3;
+        let is_timed = may_ask && self.control().is_timed.load(Relaxed) != 0;
+        let now = || if is_timed { read(self.clock, CLOCK_THREAD_CPUTIME_ID) } else { 0 };
+        let start = now();
+        (work(), now().saturating_sub(start))
+    }
+
     /// Waits for less than a second, unless `word` is not `value` or is woken.
     pub fn doze(&self, word: &AtomicU32, value: u32, nanos: i64) {
         match self.may_sleep {
@@ -182,22 +200,28 @@ impl Pool {
     }
 
     /// The lowest, so that the same few stay in the caches.
-    pub fn try_claim(&self) -> Option<usize> {
-        self.control().taken.iter().enumerate().take(self.chunks.div_ceil(64)).find_map(|(position, word)| {
+    pub fn try_claim(&self, limit: usize) -> Option<usize> {
+        self.control().taken.iter().enumerate().take(limit.div_ceil(64)).find_map(|(position, word)| {
             let lowest = |bits: u64| 64 * position + bits.trailing_ones() as usize;
-            let take = |bits: u64| {
-                (bits != u64::MAX && lowest(bits) < self.chunks().len()).then(|| bits | (bits + 1))
-            };
+            let take = |bits: u64| (bits != u64::MAX && lowest(bits) < limit).then(|| bits | (bits + 1));
             word.fetch_update(SeqCst, Acquire, take).ok().map(lowest)
         })
     }
 
-    fn claim(&self) -> Option<usize> {
+    /// A thread that `has_filled` one is busy, and first waits a moment for one that it can keep.
+    fn claim(&self, mut has_filled: bool) -> Option<usize> {
         let control = self.control();
         let mut deadline = None;
         loop {
             let releases = control.releases.load(Relaxed);
-            if let Some(chunk) = self.try_claim() {
+            // The last ones are for parcels, without which the threads that wait could make no calls.
+            let most = self.chunks().len() - self.chunks / 16;
+            let limit = if core::mem::take(&mut has_filled) {
+                most.min(control.first_lent.load(Relaxed) as usize)
+            } else {
+                most
+            };
+            if let Some(chunk) = self.try_claim(limit) {
                 let claims = control.claims.fetch_add(1, Relaxed) + 1;
                 self.chunks().get(chunk)?.claim.store(claims, Relaxed);
                 claims.is_multiple_of(CHUNKS_BETWEEN_WAKES).then(|| self.ring());

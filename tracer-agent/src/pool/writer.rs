@@ -104,8 +104,9 @@ impl Writer {
 
     #[cold]
     fn move_on(&mut self, pool: &Pool) {
+        let has_filled = self.chunk != 0;
         self.close(pool);
-        match pool.claim() {
+        match pool.claim(has_filled) {
             Some(chunk) => self.chunk = chunk as u32 + 1,
             None => pool.control().count_loss(),
         }
@@ -158,10 +159,10 @@ impl Writer {
         mailbox.wait(pool, (header.nanos, header.kind == SERVING), serve)
     }
 
-    /// Follows an event. The last chunks are only lent, so that any number of threads gets a turn.
+    /// Follows an event.
     #[inline(always)]
     pub fn pause(&mut self, pool: &Pool) {
-        if self.chunk as usize >= pool.chunks - pool.chunks / 8 {
+        if u64::from(self.chunk) > pool.control().first_lent.load(Relaxed) {
             self.close(pool);
         }
     }

@@ -137,12 +137,21 @@ pub fn workshop(identity: Option<&Identity>) -> Result<TempDir> {
     Ok(folder)
 }
 
-/// The first lines of a compiler's errors, on one.
+/// A compiler's first error, on one line. Any others mostly follow from it, and its column is not the spec's.
 pub fn complaints(output: &[u8]) -> String {
     let output = String::from_utf8_lossy(output);
-    let errors =
-        output.lines().filter(|line| line.contains("error: ") || line.contains("undefined reference"));
-    Vec::from_iter(errors.take(3)).join("; ")
+    let is_error = |line: &&str| line.contains("error: ") || line.contains("undefined reference");
+    let mut lines = output.lines().skip_while(|line| !is_error(line));
+    let first = lines.next().unwrap_or_default();
+    let symbol =
+        lines.take_while(|line| !is_error(line)).find_map(|line| line.trim().strip_prefix("symbol:"));
+    let (place, message) = first.split_once(": error: ").unwrap_or(("", first));
+    let is_placed = |(line, _): &(&str, &str)| {
+        line.rsplit_once(':').is_some_and(|(_, number)| number.parse::<u32>().is_ok())
+    };
+    let place = place.rsplit_once(':').filter(is_placed).map_or(place, |(line, _)| line);
+    let parts = [place, message, symbol.unwrap_or_default().trim()];
+    Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(": ")
 }
 
 /// Gives the file that it has made, with its folder.

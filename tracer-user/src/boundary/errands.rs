@@ -2,22 +2,28 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-use pltrace_monitor::{Printable, Question, Stamp, Time, Value};
+use anyhow::{Result, anyhow, ensure};
+use pltrace_monitor::{Answer, Effect, Printable, Question, Stamp, Time, Value};
 
 use super::workers::Worker;
-use super::{Boundary, Waiting};
+use super::{Boundary, Outcome, Waiting};
 use crate::clock;
 
 /// A call that the monitor cannot put aside is looked at this often.
 const NAP: Duration = Duration::from_micros(50);
 
+/// A call that has once run out of time with threads behind it gets only this long the next time that happens.
+const DEADLOCK_NANOS: i64 = 10_000_000;
+const DEADLOCKED: &str = "it took longer than the time limit, perhaps waiting for a lock of a thread whose own event must come after it";
+
 pub struct Errand {
     call: u32,
     arguments: Vec<Value>,
     pid: u32,
-    deadline: Option<Time>,
+    start: Option<Time>,
     caller: Caller,
+    /// A thread waits for an event that must come after this call.
+    pub holds_others_up: bool,
 }
 
 enum Caller {
@@ -30,7 +36,14 @@ enum Caller {
 
 impl Errand {
     pub fn new(call: u32, arguments: &[Value], stamp: Stamp) -> Self {
-        Self { call, arguments: arguments.into(), pid: stamp.pid, deadline: None, caller: Caller::Wanted }
+        Self {
+            call,
+            arguments: arguments.into(),
+            pid: stamp.pid,
+            start: None,
+            caller: Caller::Wanted,
+            holds_others_up: false,
+        }
     }
 }
 
@@ -45,17 +58,19 @@ impl Boundary {
             return Some(self.admit(errand.call, outcome));
         }
         let now = clock::now();
-        let deadline =
-            *errand.deadline.get_or_insert(Time::from_nanos(now.nanos.saturating_add(self.patience.nanos)));
+        let start = *errand.start.get_or_insert(now);
         let started = if let Caller::Wanted = errand.caller { self.start(errand, thread) } else { Ok(()) };
         let outcome = match (started, &mut errand.caller) {
-            (Err(error), _) => Some(Err(error)),
+            (Err(error), _) => Some((Err(error), 0)),
             (_, Caller::Wanted) => None,
             (_, Caller::OwnThread) => thread.as_mut().and_then(|thread| thread.poll()),
             (_, Caller::Servant(servant)) => servant.poll(),
             (_, Caller::Worker(worker)) => worker.poll(),
         };
-        if outcome.is_none() && now < deadline {
+        let is_suspected = errand.holds_others_up && self.deadlocking.contains(&errand.call);
+        let patience =
+            if is_suspected { DEADLOCK_NANOS.min(self.patience.nanos) } else { self.patience.nanos };
+        if outcome.is_none() && now.nanos - start.nanos < patience {
             return None;
         }
         let lateness = match (std::mem::replace(&mut errand.caller, Caller::Wanted), &outcome) {
@@ -64,22 +79,25 @@ impl Boundary {
                 match (caller, &outcome) {
                     (Caller::Servant(servant), Some(_)) => self.servants.push(servant),
                     (Caller::Servant(servant), None) => self.late_servants.push(servant),
-                    (Caller::Worker(worker), Some(Ok(_))) => self
+                    (Caller::Worker(worker), Some((Ok(_), _))) => self
                         .workers
                         .iter_mut()
                         .zip([worker])
                         .for_each(|(workers, worker)| workers.take_back(*worker)),
                     _ => {}
                 }
-                "it took longer than the time limit"
+                match errand.holds_others_up && outcome.is_none() {
+                    true => (self.deadlocking.insert(errand.call), DEADLOCKED).1,
+                    false => "it took longer than the time limit",
+                }
             }
         };
-        Some(self.admit(errand.call, outcome.unwrap_or_else(|| Err(anyhow!(lateness)))))
+        Some(self.admit(errand.call, outcome.unwrap_or_else(|| (Err(anyhow!(lateness)), 0))))
     }
 
     /// Notes a failure, which a result of the wrong type is too.
-    fn admit(&mut self, call: u32, outcome: Result<Value>) -> Option<Value> {
-        let call = self.spec.call(call);
+    fn admit(&mut self, number: u32, (outcome, cpu_nanos): Outcome) -> Option<Value> {
+        let call = self.spec.call(number);
         let admit = |value: Value| {
             let (wanted, found) = (call.result.unwrap_or(pltrace_monitor::ValueType::Any), value.type_name());
             match value {
@@ -95,7 +113,16 @@ impl Boundary {
         let describe = |error| {
             format!("{}: the call failed: {}", self.spec.locate(call.span), Printable(&format!("{error:#}")))
         };
-        outcome.and_then(admit).map_err(|error| self.failures.push(describe(error))).ok()
+        let value = outcome.and_then(admit).map_err(|error| self.failures.push(describe(error))).ok();
+        if let Some(answers) = &mut self.answers {
+            answers.push(Answer {
+                call: self.spec.call_text(number).into(),
+                value: value.clone(),
+                is_action: call.result.is_none(),
+                cpu_nanos,
+            });
+        }
+        value
     }
 
     fn start(&mut self, errand: &mut Errand, thread: &mut Option<Box<dyn Waiting>>) -> Result<()> {
@@ -110,7 +137,12 @@ impl Boundary {
             return thread.start(call, arguments);
         }
         self.servants.extend(self.late_servants.extract_if(.., |servant| servant.poll().is_some()));
-        self.servants.retain(|servant| !servant.is_gone());
+        for gone in Vec::from_iter(self.servants.extract_if(.., |servant| servant.is_gone())) {
+            let calls = self.spec.interventions().iter().filter_map(|intervention| {
+                if let Effect::Call(call) = intervention.effect { Some(call) } else { None }
+            });
+            self.orphaned.extend(calls.filter(|&call| gone.can_make(call)));
+        }
         // An object has a meaning only in its own process.
         let of_object = arguments.iter().find_map(|value| {
             if let Value::Object(object) = value { Some(object.process.pid) } else { None }
@@ -121,8 +153,10 @@ impl Boundary {
                 servant.can_make(call) && required.is_none_or(|pid| servant.pid() == pid)
             });
         let Some((position, _)) = able.max_by_key(|(_, servant)| servant.pid() == errand.pid) else {
+            ensure!(!self.orphaned.contains(&call), "its component has ended");
             return Ok(());
         };
+        self.orphaned.remove(&call);
         let mut servant = self.servants.remove(position);
         let outcome = servant.start(call, arguments);
         errand.caller = Caller::Servant(servant);

@@ -7,10 +7,10 @@ mod placement;
 pub mod shortcut;
 mod workers;
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use anyhow::{Result, anyhow};
-use pltrace_monitor::{Action, Effect, Spec, Time, Value};
+use pltrace_monitor::{Action, Answer, Effect, Spec, Time, Value};
 
 use self::commands::Commands;
 pub use self::errands::Errand;
@@ -18,6 +18,9 @@ pub use self::placement::{Placement, mistakes};
 use self::workers::Workers;
 use crate::pool::Pools;
 use crate::privileges::Identity;
+
+/// A call's result, and the processor time that it took if calls are timed.
+pub type Outcome = (Result<Value>, u64);
 
 /// A thread that waits for pltrace: until its event's rules are done, or as an agent's own, for calls to make.
 /// If this is dropped, it simply goes on.
@@ -33,7 +36,7 @@ pub trait Waiting {
     }
 
     /// The outcome of a call that it has made on its shortcut.
-    fn take_answer(&mut self, _call: u32) -> Option<Result<Value>> {
+    fn take_answer(&mut self, _call: u32) -> Option<Outcome> {
         None
     }
 
@@ -52,7 +55,7 @@ pub trait Waiting {
     fn start(&mut self, call: u32, arguments: &[Value]) -> Result<()>;
 
     /// The outcome of that call, once there is one.
-    fn poll(&mut self) -> Option<Result<Value>>;
+    fn poll(&mut self) -> Option<Outcome>;
 }
 
 pub struct Boundary {
@@ -64,10 +67,15 @@ pub struct Boundary {
     /// The agents' threads that have nothing to do, and those whose call took too long.
     pub servants: Vec<Box<dyn Waiting>>,
     late_servants: Vec<Box<dyn Waiting>>,
+    /// The calls whose last servant has gone.
+    orphaned: HashSet<u32>,
+    deadlocking: HashSet<u32>,
     workers: Option<Workers>,
     /// What could not be done. Each makes the verdict inconclusive.
     pub failures: Vec<String>,
     pub commands: Commands,
+    /// Present if there is a recording: the outcomes that it has yet to get.
+    pub answers: Option<Vec<Answer>>,
 }
 
 impl Boundary {
@@ -80,8 +88,11 @@ impl Boundary {
             errands: VecDeque::new(),
             servants: Vec::new(),
             late_servants: Vec::new(),
+            orphaned: HashSet::new(),
+            deadlocking: HashSet::new(),
             workers: Workers::compile(spec, run_as.as_ref(), pools)?,
             failures: Vec::new(),
+            answers: pools.is_recorded.then(Vec::new),
             commands: Commands::new(run_as),
         })
     }
@@ -96,6 +107,6 @@ impl Boundary {
         };
         let name = || format!("{effect:?}").to_lowercase();
         self.failures
-            .extend(outcome.err().map(|error| format!("a `{}` could not be carried out: {error:#}", name())));
+            .extend(outcome.err().map(|error| format!("`{}` could not be carried out: {error:#}", name())));
     }
 }

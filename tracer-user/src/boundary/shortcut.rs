@@ -6,15 +6,15 @@ use std::rc::Rc;
 use anyhow::{Context, Result, anyhow};
 use pltrace_monitor::{Effect, Value};
 
-use super::Waiting;
+use super::{Outcome, Waiting};
 
 /// A process has no more threads than this on their shortcuts, unless it lies.
 pub const MAX_PROMISES: usize = 1 << 16;
 
 #[derive(Default)]
 pub struct Report {
-    /// By call.
-    pub answers: Vec<(u32, Result<Value, String>)>,
+    /// By call, each with its processor time.
+    pub answers: Vec<(u32, Result<Value, String>, u64)>,
     /// It has carried out a `deny` or a `throw`.
     pub has_enforced: bool,
     /// Present if it has come to something that it must wait for.
@@ -65,9 +65,10 @@ impl Waiting for Hurried {
         self.report.thread.is_none()
     }
 
-    fn take_answer(&mut self, call: u32) -> Option<Result<Value>> {
-        let position = self.report.answers.iter().position(|&(made, _)| made == call)?;
-        Some(self.report.answers.swap_remove(position).1.map_err(|reason| anyhow!(reason)))
+    fn take_answer(&mut self, call: u32) -> Option<Outcome> {
+        let position = self.report.answers.iter().position(|&(made, ..)| made == call)?;
+        let (_, result, nanos) = self.report.answers.swap_remove(position);
+        Some((result.map_err(|reason| anyhow!(reason)), nanos))
     }
 
     fn enforce(&mut self, effect: Effect, arguments: &[Value]) -> Result<()> {
@@ -98,7 +99,7 @@ impl Waiting for Hurried {
         self.thread()?.start(call, arguments)
     }
 
-    fn poll(&mut self) -> Option<Result<Value>> {
+    fn poll(&mut self) -> Option<Outcome> {
         self.report.thread.as_mut()?.poll()
     }
 }

@@ -8,6 +8,7 @@ use std::sync::{Arc, mpsc};
 use anyhow::{Context, Result, anyhow, bail};
 use pltrace_monitor::{Call, CallBody, Effect, Spec, Value, ValueType, bytes_from_text, text_from_bytes};
 
+use super::Outcome;
 use super::c_block::{self, Carrier, Parameter};
 use crate::launch::command_as;
 use crate::pool::Pools;
@@ -18,11 +19,12 @@ const MAX_WORKERS: usize = 64;
 const MAX_RESULT_BYTES: u64 = 1 << 20;
 
 /// A request is a call's number and then its arguments, each a word. That of a string is its length, or -1 for null, and
-/// its bytes follow. The reply is the result and then such a string.
+/// its bytes follow. The reply is the result, the call's processor time, and then such a string.
 const SERVER: &str = r#"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 static FILE *pltrace_in, *pltrace_out;
 static char *pltrace_texts[256];
@@ -35,9 +37,11 @@ static long pltrace_text(int number) {
   text[fread(text, 1, length, pltrace_in)] = 0;
   return (long)text;
 }
-static void pltrace_reply(struct pltrace_result result, bool is_text) {
+static long pltrace_now(void) { struct timespec now; clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now); return now.tv_sec * 1000000000 + now.tv_nsec; }
+static void pltrace_reply(struct pltrace_result result, long start, bool is_text) {
+  long nanos = pltrace_now() - start;
   long length = is_text && result.word ? (long)strlen((char *)result.word) : -1;
-  fwrite(&result, 16, 1, pltrace_out), fwrite(&length, 8, 1, pltrace_out);
+  fwrite(&result, 16, 1, pltrace_out), fwrite(&nanos, 8, 1, pltrace_out), fwrite(&length, 8, 1, pltrace_out);
   if (length > 0) fwrite((char *)result.word, 1, length, pltrace_out);
   fflush(NULL);
 }
@@ -67,7 +71,7 @@ pub struct Worker {
     _share: Arc<()>,
 }
 
-type Reply = (u64, f64, Option<Vec<u8>>);
+type Reply = (u64, f64, u64, Option<Vec<u8>>);
 
 impl Workers {
     /// Nothing if the spec has no such block.
@@ -99,7 +103,7 @@ impl Workers {
                 call.result == Some(ValueType::String),
             );
             cases += &format!(
-                "case {number}: {{ {reads} pltrace_reply(pltrace_block_{number}({values}), {is_text}); break; }}\n"
+                "case {number}: {{ {reads} long start = pltrace_now(); pltrace_reply(pltrace_block_{number}({values}), start, {is_text}); break; }}\n"
             );
         }
         Unresolved::check(spec, errors)?;
@@ -183,24 +187,26 @@ impl Workers {
 }
 
 fn read_reply(output: &mut impl Read) -> Result<Reply> {
-    let mut words = [0u64; 3];
+    let mut words = [0u64; 4];
     output.read_exact(bytemuck::cast_slice_mut(&mut words)).map_err(|_| anyhow!("its worker has crashed"))?;
-    let mut text = match words[2] {
+    let mut text = match words[3] {
         u64::MAX => None,
         length @ ..=MAX_RESULT_BYTES => Some(vec![0; length as usize]),
         _ => bail!("its result is longer than {MAX_RESULT_BYTES} bytes"),
     };
     text.iter_mut().try_for_each(|text| output.read_exact(text))?;
-    Ok((words[0], f64::from_bits(words[1]), text))
+    Ok((words[0], f64::from_bits(words[1]), words[2], text))
 }
 
 impl Worker {
-    pub fn poll(&mut self) -> Option<Result<Value>> {
+    pub fn poll(&mut self) -> Option<Outcome> {
         let (reply, call) = (self.replies.try_recv().ok()?, self.call.take()?);
-        Some(reply.map(|(word, real, text)| match call.result {
+        let nanos = reply.as_ref().map_or(0, |&(_, _, nanos, _)| nanos);
+        let value = reply.map(|(word, real, _, text)| match call.result {
             Some(ValueType::String) => text.map_or(Value::Null, |bytes| Value::Text(text_from_bytes(&bytes))),
             _ => c_block::number(&call, word, real),
-        }))
+        });
+        Some((value, nanos))
     }
 }
 

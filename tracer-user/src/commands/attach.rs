@@ -11,7 +11,7 @@ use crate::{privileges, technology};
 
 pub fn attach(arguments: &Attach) -> Result<Verdict> {
     let executables: Vec<_> = arguments.selection.executables.iter().map(|(_, path)| path.clone()).collect();
-    let spec = super::load_spec(&arguments.shared, &executables)?;
+    let spec = super::sampled(super::load_spec(&arguments.shared, &executables)?, &arguments.live)?;
     arguments.selection.processes.iter().try_for_each(|&(_, pid)| Process::find(pid).map(drop))?;
     privileges::require_for(arguments.live.engine)?;
     let targets = Target::select(&arguments.selection, &spec)?;

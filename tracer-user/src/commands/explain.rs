@@ -15,6 +15,9 @@ use crate::technology::{self, Explanation};
 pub fn explain(arguments: &Explain, out: &mut impl Write) -> Result<()> {
     let spec = Spec::load(&arguments.spec)?;
     console::spec_warnings(&spec);
+    if let Some(recording) = &arguments.profile {
+        return super::profile::explain(&spec, recording, arguments.format, out);
+    }
     let targets = Target::select(&arguments.selection, &spec)?;
     let resolved = if targets.is_empty() {
         Vec::new()

@@ -69,8 +69,10 @@ impl<'a> LiveRun<'a> {
         );
         awaited.thread_block()?;
         let signals = SignalFd::with_flags(&awaited, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
-        let buffers =
-            Buffers { bytes: live.buffer.next_power_of_two() << 20, pools: Pools::new(live.time_limit)? };
+        let buffers = Buffers {
+            bytes: live.buffer.next_power_of_two() << 20,
+            pools: Pools::new(live.time_limit, shared.record.is_some())?,
+        };
         let boundary = Boundary::new(spec, Identity::to_run_as(live)?, &buffers.pools)?;
         let attached = resolved.into_iter().map(|resolved| resolved.attach(targets, &buffers));
         let mut sources = attached.collect::<Result<Vec<_>>>()?;
@@ -178,7 +180,7 @@ impl<'a> LiveRun<'a> {
             let is_needed = self.turn_hastily()? == Condition::Behind || self.sink.has_answered;
             let patience = if is_needed {
                 0
-            } else if self.merger.holds_a_thread() || self.sink.awaits_report() {
+            } else if self.merger.holds_a_thread() || self.sink.holds_a_thread() {
                 1
             } else if is_dozing && events == self.sink.session.monitor.events() {
                 DOZE_MILLISECONDS

@@ -6,6 +6,7 @@ mod doctor;
 mod explain;
 mod list;
 mod live;
+mod profile;
 mod reference;
 mod run;
 mod sink;
@@ -15,7 +16,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use pltrace_monitor::trace::Format;
-use pltrace_monitor::{Spec, Verdict};
+use pltrace_monitor::{Spec, Verdict, quoted_list};
 
 pub use self::attach::attach;
 pub use self::check::check;
@@ -24,7 +25,7 @@ pub use self::explain::explain;
 pub use self::list::list;
 pub use self::reference::{completions, manual};
 pub use self::run::run;
-use crate::cli::Shared;
+use crate::cli::{Live, Shared};
 use crate::report::{console, files};
 
 /// Runs a command that only writes to standard output. A reader that has had enough is no error.
@@ -58,5 +59,18 @@ fn load_spec(arguments: &Shared, other_inputs: &[PathBuf]) -> Result<Spec> {
     }
     let inputs = spec.sources().files().map(PathBuf::from).chain(other_inputs.iter().cloned());
     files::keep_apart(inputs.collect(), [&arguments.output, &arguments.record].into_iter().flatten())?;
+    Ok(spec)
+}
+
+fn sampled(spec: Spec, live: &Live) -> Result<Spec> {
+    let Some(share) = live.sample else { return Ok(spec) };
+    let spec = spec.sampled(share)?;
+    let keys = spec.events().filter_map(|event| Some(&*event.parameters[event.sample?.0].name));
+    let keys = Vec::from_iter(std::collections::BTreeSet::from_iter(keys));
+    console::note(&format!(
+        "the verdict covers 1 in {} instances, chosen by {}",
+        share.0,
+        quoted_list(&keys, "and")
+    ));
     Ok(spec)
 }

@@ -13,7 +13,7 @@ use crate::report::console;
 use crate::technology;
 
 pub fn run(arguments: &Run) -> Result<Verdict> {
-    let spec = super::load_spec(&arguments.shared, &[])?;
+    let spec = super::sampled(super::load_spec(&arguments.shared, &[])?, &arguments.live)?;
     privileges::require_for(arguments.live.engine)?;
     let identity = Identity::to_run_as(&arguments.live)?;
     let mut technologies = technology::all(arguments.live.engine, identity.clone());

@@ -28,7 +28,7 @@ use super::stage::Stage;
 use super::waiting::{Abilities, Threads};
 use crate::clock;
 use crate::order::{Content, Item, Lane};
-use crate::pool::PoolReader;
+use crate::pool::{PoolReader, Size};
 use crate::relay::SharedRelay;
 use crate::target::{Process, Roles, Target};
 use crate::technology::{Buffers, Condition, Source, Unresolved, describe};
@@ -67,6 +67,8 @@ pub struct Attached {
     watermark: Time,
     is_enabled: bool,
     is_detached: bool,
+    /// Some JVM could not be hooked, which has been said, and explains any pattern that found nothing.
+    has_failed: bool,
 }
 
 struct Machine {
@@ -108,6 +110,7 @@ impl Attached {
             watermark: clock::now(),
             is_enabled: false,
             is_detached: false,
+            has_failed: false,
         };
         if let Some(relay) = attached.relay() {
             let mut decoder = Decoder::new(&attached.spec, &attached.wanted);
@@ -155,7 +158,7 @@ impl Attached {
             self.buffers.bytes.into(),
         );
         fallocate(&file, FallocateFlags::empty(), 0, bytes)?;
-        Ok((PoolReader::new(&self.buffers.pools, pid, file.as_fd(), bytes)?, file))
+        Ok((PoolReader::new(&self.buffers.pools, pid, file.as_fd(), Size::new(bytes, 0))?, file))
     }
 
     fn start(&mut self, agent: Agent, is_catching_up: bool) -> Result<()> {
@@ -223,7 +226,8 @@ impl Attached {
             {
                 match greeting {
                     Greeting::Ready(agent) => {
-                        self.start(agent, false).unwrap_or_else(|error| darken(format!("{error:#}")))
+                        self.has_failed |=
+                            self.start(agent, false).map_err(|error| darken(format!("{error:#}"))).is_err()
                     }
                     Greeting::NotYet(channel) if self.launched.1.len() < MAX_SILENT_CALLERS => {
                         self.launched.1.push(channel)
@@ -416,6 +420,7 @@ impl Source for Attached {
         }
         for Wanted { pattern, span, written, .. } in &self.wanted {
             let error = match written.throwing.as_ref().and_then(|thrown| thrown.written_type.as_ref()) {
+                _ if self.has_failed => continue,
                 _ if !self.matched.contains(&pattern.number) => {
                     Diagnostic::error(*span, "no class that a JVM loaded had a method that fits this pattern")
                 }

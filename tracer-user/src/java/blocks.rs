@@ -1,15 +1,17 @@
 //! Compiles `java { }` blocks with `javac`, against the classes of one JVM.
 
+use std::cell::LazyCell;
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use pltrace_agent::classfile::descriptor;
-use pltrace_agent::protocol::{Command, Match, Report};
+use pltrace_agent::classfile::{self, ClassFile, descriptor};
+use pltrace_agent::protocol::{Command, Match, Member, Report, is_called};
 use pltrace_monitor::{CallBody, Spec, Supplied, ValueType};
 
 use super::agent::Agent;
-use super::listing::dotted;
+use super::listing::{MAX_CLASS_FILE_BYTES, dotted};
 use super::patterns::Wanted;
 use crate::boundary::{Placement, c_block};
 use crate::launch::command_as;
@@ -35,6 +37,13 @@ pub fn compile(
             .into_iter()
             .filter_map(|report| if let Report::Found(found) = report { Some(found) } else { None }),
     );
+    let class_path = class_path_of(agent.process.pid, &class_path);
+    // Under `run`, none of the program's classes has been loaded yet.
+    let unloaded =
+        wanted.iter().filter(|wanted| matches.iter().all(|found| found.pattern != wanted.pattern.number));
+    let classes = LazyCell::new(|| Vec::from_iter(class_path.iter().flat_map(|path| classes_in(path))));
+    let found = Vec::from_iter(unloaded.flat_map(|wanted| in_class_path(wanted, &classes)));
+    let matches = [matches, found].concat();
     let (folder, placements, mut names) = (c_block::workshop(run_as)?, Placement::all(spec), Vec::new());
     // A JVM keeps the classes of earlier runs.
     let run = std::time::SystemTime::UNIX_EPOCH.elapsed()?.as_micros();
@@ -83,9 +92,7 @@ pub fn compile(
         ".",
         "-cp",
     ]);
-    command
-        .arg(std::env::join_paths(class_path_of(agent.process.pid, &class_path))?)
-        .current_dir(folder.path());
+    command.arg(std::env::join_paths(&class_path)?).current_dir(folder.path());
     let output = command.args(names.iter().map(|name| format!("{name}.java"))).output()?;
     let complaints =
         names.iter().zip(calls).fold(c_block::complaints(&output.stderr), |complaints, (name, &call)| {
@@ -128,6 +135,49 @@ fn class_path_of(pid: u32, listed: &str) -> Vec<PathBuf> {
     all.map(|path| root.join(path.strip_prefix("/").unwrap_or(&path)))
         .filter(|path| !path.to_string_lossy().contains(':'))
         .collect()
+}
+
+/// The names of those in a folder or a jar, each with where its file is.
+fn classes_in(path: &Path) -> Vec<(String, PathBuf)> {
+    let names = match path.is_dir() {
+        true => Vec::from_iter(
+            walkdir::WalkDir::new(path)
+                .into_iter()
+                .flatten()
+                .filter_map(|entry| Some(entry.path().strip_prefix(path).ok()?.to_str()?.to_owned())),
+        ),
+        false => jar(path).map(|jar| jar.file_names().map(String::from).collect()).unwrap_or_default(),
+    };
+    names.iter().filter_map(|name| Some((name.strip_suffix(".class")?.into(), path.into()))).collect()
+}
+
+fn jar(path: &Path) -> Option<zip::ZipArchive<std::fs::File>> {
+    zip::ZipArchive::new(std::fs::File::open(path).ok().filter(|_| path.is_file())?).ok()
+}
+
+/// The first class that the pattern can name, with its method if that leaves no choice.
+fn in_class_path(Wanted { pattern, .. }: &Wanted, classes: &[(String, PathBuf)]) -> Option<Match> {
+    let (class, place) = classes
+        .iter()
+        .find(|(name, _)| pattern.class.as_ref().is_some_and(|written| is_called(name, written)))?;
+    let (file, mut bytes) = (format!("{class}.class"), Vec::new());
+    match jar(place) {
+        Some(mut jar) => jar.by_name(&file).ok()?.take(MAX_CLASS_FILE_BYTES).read_to_end(&mut bytes),
+        None => {
+            std::fs::File::open(place.join(&file)).ok()?.take(MAX_CLASS_FILE_BYTES).read_to_end(&mut bytes)
+        }
+    }
+    .ok()?;
+    let parsed = ClassFile::parse(&bytes)?;
+    let fits = |method: &&classfile::Member| {
+        method.name == pattern.method
+            && (pattern.has_rest || descriptor::parameters(method.descriptor).count() == pattern.types.len())
+    };
+    let method = match Vec::from_iter(parsed.methods.iter().filter(fits))[..] {
+        [only] => only.into(),
+        _ => Member { name: pattern.method.clone(), descriptor: "()V".into(), flags: 0 },
+    };
+    Some(Match { pattern: pattern.number, class: class.clone(), method, lambda_arity: None, obstacle: None })
 }
 
 /// The block is in the package of its event's class, and on the lines that it has in the spec.
@@ -188,11 +238,7 @@ fn type_of(spec: &Spec, supplied: &Supplied, wanted: &[Wanted], matches: &[Match
             .find(|found| found.pattern == wanted.pattern.number && found.lambda_arity.is_none());
         if wanted.written.receiver.as_ref().is_some_and(|receiver| receiver.text == *name) {
             let is_named = |found: &&Match| {
-                wanted
-                    .pattern
-                    .class
-                    .as_ref()
-                    .is_none_or(|class| pltrace_agent::protocol::is_called(&found.class, class))
+                wanted.pattern.class.as_ref().is_none_or(|class| is_called(&found.class, class))
             };
             return found.filter(is_named).map(|found| dotted(&found.class)).or(wanted.pattern.class.clone());
         }

@@ -31,6 +31,8 @@ pub struct Repertoire {
     pub calls: Calls,
     /// By call, the term that is to have its block's classes.
     pub blocks: Vec<(u32, usize)>,
+    /// For each value that the call at hand is given, which of its method's parameters it is, counted from the last.
+    parameters: Vec<Option<usize>>,
 }
 
 impl Repertoire {
@@ -58,6 +60,12 @@ impl Repertoire {
                 || !events.is_empty() && (placement.side.component.is_none() || language != Some(Language::C))
             {
                 let is_surely_java = language == Some(Language::Java) || !events.is_empty();
+                let origins = placement
+                    .call
+                    .supplied
+                    .iter()
+                    .map(|supplied| supplied.origin.filter(|(event, _)| events == [*event]));
+                repertoire.parameters = origins.map(|origin| parameter_of(spec, origin?)).collect();
                 match repertoire.body(placement.number, placement.call) {
                     Ok(term) => {
                         _ = repertoire.abilities.insert(
@@ -170,7 +178,22 @@ impl Repertoire {
     }
 
     fn terms(&mut self, call: &Call, expressions: &[Expression]) -> Result<Vec<usize>, Diagnostic> {
-        expressions.iter().map(|expression| self.term(call, expression)).collect()
+        expressions.iter().map(|expression| self.argument(call, expression)).collect()
+    }
+
+    /// A number has the type that it would have in Java, if that is known, since this chooses among overloads.
+    fn argument(&mut self, call: &Call, expression: &Expression) -> Result<usize, Diagnostic> {
+        let (term, supplied) = (
+            self.term(call, expression)?,
+            call.supplied.iter().position(|supplied| supplied.span == expression.span),
+        );
+        Ok(match (&expression.kind, supplied.and_then(|position| self.parameters[position])) {
+            (ExpressionKind::Literal(Value::Int(whole)), _) => {
+                self.add(Term::Convert(if i32::try_from(*whole).is_ok() { b'I' } else { b'J' }, term))
+            }
+            (_, Some(from_last)) => self.add(Term::Declared(from_last, term)),
+            _ => term,
+        })
     }
 
     /// What comes before a dot may be a class.
@@ -193,6 +216,24 @@ impl Repertoire {
             None => self.term(call, expression),
         }
     }
+}
+
+/// Counted from the last, which a lambda's body has in common with its interface's method.
+fn parameter_of(spec: &Spec, (event, position): (EventId, usize)) -> Option<usize> {
+    let (event, mut found) = (spec.event_type(event), None);
+    for source in &event.sources {
+        let (Pattern::Method(written), name) = (&source.pattern, &event.parameters[position].name) else {
+            return None;
+        };
+        let is_plain = !written.has_rest && source.bindings.iter().all(|(bound, _)| bound.text != *name);
+        let own = written
+            .arguments
+            .iter()
+            .rev()
+            .position(|argument| argument.name.as_ref().is_some_and(|own| own.text == *name))?;
+        (is_plain && *found.get_or_insert(own) == own).then_some(())?;
+    }
+    found
 }
 
 /// The `deny`s that cannot be carried out in a method that a pattern has matched.

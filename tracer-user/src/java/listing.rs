@@ -14,7 +14,7 @@ use crate::technology::{Offer, OfferKind, Query};
 
 /// So many names fit in a message.
 const CLASSES_IN_A_QUESTION: usize = 1000;
-const MAX_CLASS_FILE_BYTES: u64 = 64 << 20;
+pub const MAX_CLASS_FILE_BYTES: u64 = 64 << 20;
 
 pub fn dotted(class: &str) -> String {
     class.replace(['/', '$'], ".")

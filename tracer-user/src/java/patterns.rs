@@ -5,7 +5,9 @@ use pltrace_agent::protocol::{self, CONSTRUCTOR, Moment, Root};
 use pltrace_common::plan::MAX_VALUES;
 use pltrace_monitor::ast::{MethodPattern, Name, Pattern, PatternArgument};
 use pltrace_monitor::shortcut::Shortcut;
-use pltrace_monitor::{Diagnostic, EventId, EventType, Extraction, Read, Span, Spec, Step, ValueType};
+use pltrace_monitor::{
+    Diagnostic, Effect, EventId, EventType, Extraction, Read, Span, Spec, Step, ValueType,
+};
 
 use crate::target::{Roles, Target};
 
@@ -40,6 +42,16 @@ impl Wanted {
                         .help("use its entry"),
                     );
                 }
+                let denials = spec
+                    .interventions()
+                    .iter()
+                    .filter(|action| action.effect == Effect::Deny && action.causes.contains(&event.id));
+                errors.extend(denials.filter(|_| written.method.is_none()).map(|denial| {
+                    Diagnostic::error(
+                        denial.span,
+                        "a constructor can only `throw`, since it has no result to replace",
+                    )
+                }));
                 match pattern(all.len(), (written, source.span), extraction) {
                     Err(error) => errors.push(error),
                     Ok(pattern) => all.push(Self {
@@ -53,6 +65,9 @@ impl Wanted {
                             blocks: event.blocks,
                             may_be_denied: event.may_be_denied,
                             shortcut: shortcut(event, extraction),
+                            sample: event.sample.and_then(|(position, share)| {
+                                Some((extraction.plain_read(position)?, share))
+                            }),
                             ..pattern
                         },
                     }),
@@ -95,6 +110,7 @@ fn pattern(
         blocks: false,
         may_be_denied: false,
         shortcut: None,
+        sample: None,
         class: text(&written.class)
             .filter(|class| written.method.is_none() || !protocol::is_called("java/lang/Object", class)),
         method: text(&written.method).unwrap_or(CONSTRUCTOR.into()),
@@ -109,13 +125,13 @@ fn pattern(
 
 /// The agent must know the arguments, and whether `when` lets the event through.
 fn shortcut(event: &EventType, extraction: &Extraction) -> Option<(Shortcut, Vec<(usize, ValueType)>)> {
-    let reads = extraction
-        .plain_reads()
-        .filter(|_| extraction.filter.as_ref().is_none_or(|(code, _)| code.is_self_contained()))?;
-    Some((
-        event.shortcut.clone()?,
-        reads.into_iter().zip(event.parameters.iter().map(|parameter| parameter.value_type)).collect(),
-    ))
+    extraction.filter.as_ref().is_none_or(|(code, _)| code.is_self_contained()).then_some(())?;
+    let reads = event
+        .parameters
+        .iter()
+        .enumerate()
+        .map(|(position, parameter)| Some((extraction.plain_read(position)?, parameter.value_type)));
+    event.shortcut.clone().zip(reads.collect())
 }
 
 fn read(

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use pltrace_agent::message;
 use pltrace_agent::pool::{Presence, verb};
-use pltrace_agent::protocol::{Errand, Replies, Reply};
+use pltrace_agent::protocol::{Errand, Replies, Reply, TimedReply};
 use pltrace_monitor::{Effect, EventId, Spec, Value, ValueType};
 
 use super::calls::{Ability, Repertoire};
 use super::hotspot;
 use super::records::home;
-use crate::boundary::Waiting;
 use crate::boundary::shortcut::{MAX_PROMISES, Promise, Report};
+use crate::boundary::{Outcome, Waiting};
 use crate::pool::{TOO_LATE, Waiter};
 use crate::report::console;
 use crate::target::Roles;
@@ -68,8 +68,10 @@ impl Threads {
         if let (Some((event, promise)), Ok(replies)) =
             (self.promises.remove(&tid), postcard::from_bytes::<Replies>(bytes))
         {
-            let answers =
-                replies.into_iter().map(|(call, reply)| (call, value_of(reply, self.machine.pid))).collect();
+            let answers = replies
+                .into_iter()
+                .map(|(call, (reply, nanos))| (call, value_of(reply, self.machine.pid), nanos))
+                .collect();
             promise.keep(Report {
                 answers,
                 has_enforced,
@@ -170,10 +172,12 @@ impl Waiting for WaitingThread {
         })
     }
 
-    fn poll(&mut self) -> Option<Result<Value>> {
-        let read = |bytes: Vec<u8>| {
-            value_of(postcard::from_bytes(&bytes)?, self.machine.pid).map_err(|reason| anyhow!(reason))
-        };
-        self.waiter.reply().map(|reply| reply.and_then(read))
+    fn poll(&mut self) -> Option<Outcome> {
+        Some(match self.waiter.reply()?.and_then(|bytes| Ok(postcard::from_bytes::<TimedReply>(&bytes)?)) {
+            Ok((reply, nanos)) => {
+                (value_of(reply, self.machine.pid).map_err(|reason| anyhow!(reason)), nanos)
+            }
+            Err(error) => (Err(error), 0),
+        })
     }
 }

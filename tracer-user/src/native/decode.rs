@@ -28,7 +28,8 @@ pub enum Layout {
         id: EventId,
         name: String,
         roles: Roles,
-        blocks: bool,
+        /// See [`BLOCKS`](pltrace_common::plan::BLOCKS).
+        blocks: u8,
         /// All of its parts are words.
         is_plain: bool,
         denial: Denial,

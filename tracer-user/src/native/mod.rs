@@ -24,6 +24,7 @@ mod program;
 mod relaying;
 mod resolve;
 mod returns;
+mod sampling;
 mod search;
 mod site;
 mod tasks;

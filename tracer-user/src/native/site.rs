@@ -1,9 +1,10 @@
 //! Writes the operations that one site runs, and the layouts of the records that they send.
 
 use pltrace_common::plan::{
-    BLOCKS, Code, FIRST_SCRATCH, FIRST_VALUE, IF_FAULTED, IF_NONZERO, IF_ZERO, MAX_VALUES,
+    BLOCKS, BLOCKS_SIGNALS_TOO, Code, FIRST_SCRATCH, FIRST_VALUE, IF_FAULTED, IF_NONZERO, IF_ZERO, MAX_VALUES,
 };
 use pltrace_common::record::FEW_VALUES;
+use pltrace_monitor::EventType;
 
 use super::capture::{Captured, Text};
 use super::decode::{Layout, Part};
@@ -128,7 +129,11 @@ impl<'a> SiteWriter<'a> {
             id: request.wanted.event.id,
             name: request.wanted.event.name.to_string(),
             roles: request.roles,
-            blocks: request.wanted.event.blocks,
+            blocks: match request.wanted.event {
+                EventType { blocks: false, .. } => 0,
+                EventType { has_calls: false, shortcut: None, .. } => BLOCKS,
+                _ => BLOCKS_SIGNALS_TOO,
+            },
             is_plain: words.len() <= FEW_VALUES && parts.iter().all(|part| matches!(part, Part::Word(..))),
             denial: request.spot.denial(),
             shortcut: request.wanted.event.shortcut.clone(),
@@ -137,7 +142,15 @@ impl<'a> SiteWriter<'a> {
             call,
             filter: filter.map(|_| words.len()),
         };
-        self.emit(layout, &texts, &words, filter)
+        let sample = request
+            .wanted
+            .event
+            .sample
+            .map(|(key, share)| self.assembler.sample(&request.capture.parameters[key], share));
+        let if_left_out = sample.transpose()?.flatten();
+        self.emit(layout, &texts, &words, filter)?;
+        if_left_out.into_iter().for_each(|jump| self.assembler.land(jump));
+        Ok(())
     }
 
     /// Returns the operation, which must be told where to go if the string is lost.
@@ -177,7 +190,7 @@ impl<'a> SiteWriter<'a> {
             skips.push(self.send(number, text)?);
         }
         let (kind, mut placed) = (self.layouts.len() as u64, (FIRST_VALUE..).zip(words));
-        let waits = if matches!(layout, Layout::Event { blocks: true, .. }) { BLOCKS.into() } else { 0 };
+        let waits = if let Layout::Event { blocks, .. } = layout { blocks.into() } else { 0 };
         if count <= FEW_VALUES {
             let slots = placed.map(|(slot, word)| self.assembler.operand(word, slot, FIRST_SCRATCH));
             let slots = slots.chain(filter.map(|_| Ok(filter_slot))).collect::<Result<Vec<_>, _>>()?;

@@ -10,7 +10,7 @@ use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use pltrace_agent::pool::Mapping;
+use pltrace_agent::pool::{Chunk, Mapping};
 use pltrace_monitor::Time;
 use rustix::fs::SealFlags;
 use rustix::thread::futex;
@@ -23,7 +23,24 @@ pub use self::waiter::{TOO_LATE, Waiter};
 pub struct Pools {
     /// How long a thread waits for an answer.
     pub patience: Time,
+    /// Calls are timed only for a recording.
+    pub is_recorded: bool,
     bell: Arc<EventFd>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Size {
+    pub bytes: u64,
+    /// Threads keep this part until they have filled it. Of the rest, they touch only a page here and there.
+    pub kept: u64,
+}
+
+impl Size {
+    /// Each thread that waits needs a chunk, so there is `spare` room if any can.
+    pub fn new(bytes: u64, spare: u64) -> Self {
+        const MAX_BYTES: u64 = 1 << 30;
+        Self { bytes: MAX_BYTES.min(bytes + spare), kept: bytes / 4 * 3 }
+    }
 }
 
 /// A pool, for as long as pltrace serves it. Its hooks go quiet when this is dropped, or pltrace dies.
@@ -33,9 +50,10 @@ struct Owned {
 }
 
 impl Pools {
-    pub fn new(patience: Time) -> Result<Self> {
+    pub fn new(patience: Time, is_recorded: bool) -> Result<Self> {
         Ok(Self {
             patience,
+            is_recorded,
             bell: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?.into(),
         })
     }
@@ -50,11 +68,13 @@ impl Pools {
     }
 
     /// Makes a pool of an empty memfd.
-    fn own(&self, file: BorrowedFd, bytes: u64) -> Result<Owned> {
+    fn own(&self, file: BorrowedFd, Size { bytes, kept }: Size) -> Result<Owned> {
         rustix::fs::ftruncate(file, bytes)?;
         rustix::fs::fcntl_add_seals(file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         let owned = Owned { pool: Mapping::of(file)?.into(), is_over: Arc::default() };
         owned.pool.control().patience_nanos.store(self.patience.nanos as u64, Relaxed);
+        owned.pool.control().is_timed.store(self.is_recorded.into(), Relaxed);
+        owned.pool.control().first_lent.store(kept / size_of::<Chunk>() as u64, Relaxed);
         let (pool, is_over, bell, (started, start)) =
             (owned.pool.clone(), owned.is_over.clone(), self.bell.clone(), mpsc::channel());
         // A futex can be waited on only by a thread, and a sandboxed target may have no other way to wake pltrace.

@@ -16,7 +16,7 @@ use pltrace_common::record::{FEW_VALUES, Header};
 use pltrace_monitor::{Stamp, Time};
 
 use super::waiter::parcel;
-use super::{Owned, Pools, Waiter};
+use super::{Owned, Pools, Size, Waiter};
 use crate::clock;
 use crate::order::{Content, Item, Lane};
 use crate::target::Process;
@@ -60,8 +60,8 @@ pub trait Taker {
 
 impl PoolReader {
     /// `file` is an empty memfd, which the process is to map.
-    pub fn new(pools: &Pools, pid: u32, file: BorrowedFd, bytes: u64) -> Result<Self> {
-        let (owned, status) = (pools.own(file, bytes)?, procfs::process::Process::new(pid as i32)?.status()?);
+    pub fn new(pools: &Pools, pid: u32, file: BorrowedFd, size: Size) -> Result<Self> {
+        let (owned, status) = (pools.own(file, size)?, procfs::process::Process::new(pid as i32)?.status()?);
         Ok(Self {
             positions: vec![0; owned.pool.chunks().len()],
             owned,

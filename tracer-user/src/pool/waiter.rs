@@ -69,13 +69,16 @@ impl Waiter {
 
 impl Drop for Waiter {
     fn drop(&mut self) {
-        self.order(Order::default());
+        if self.parcel.is_none() || !self.pool.chunks()[self.chunk].mailbox.abandon(self.ticket) {
+            self.parcel.into_iter().for_each(|parcel| self.pool.release(parcel));
+            self.order(Order::default());
+        }
     }
 }
 
 /// `pack` is told how far into the pool the bytes will lie.
 pub(super) fn parcel(pool: &Pool, pack: impl FnOnce(u64) -> Result<Vec<u8>>) -> Result<usize> {
-    let parcel = pool.try_claim().context("the buffer is full")?;
+    let parcel = pool.try_claim(pool.chunks().len()).context("the buffer is full; raise --buffer")?;
     let offset = (parcel + 1) * size_of::<Chunk>() + std::mem::offset_of!(Chunk, words) + 8;
     let packed = pack(offset as u64).and_then(|bytes| {
         pool.chunks()[parcel].pack(&bytes).then_some(parcel).context("its strings are too long")

@@ -23,6 +23,7 @@ pub struct Choices {
     class: Mutex<Option<Strong>>,
     fields: boxcar::Vec<Field>,
     methods: boxcar::Vec<Method>,
+    letters: boxcar::Vec<(Id, u8)>,
 }
 
 /// The one that is meant for receivers of one class, and arguments of these shapes.
@@ -140,7 +141,7 @@ fn choose(vm: Vm, (class, is_class): (Object, bool), name: &str, arguments: &[Op
     );
     let Some((cost, fits, id, member)) = fitting.first().cloned() else {
         let hint = if arguments.iter().any(|argument| matches!(argument, Operand::Whole(_))) {
-            "; to box a number, cast it as in `(Long) n`"
+            "; to box a number, cast it to the box that is meant, as in `(Integer) n` or `(Long) n`"
         } else {
             ""
         };
@@ -149,6 +150,18 @@ fn choose(vm: Vm, (class, is_class): (Object, bool), name: &str, arguments: &[Op
             false => format!("no method `{name}` of {owner} takes ({given}){hint}"),
         });
     };
+    let differs_in_a_whole = |rival: &Member| {
+        let types = descriptor::parameters(&rival.descriptor).zip(descriptor::parameters(&member.descriptor));
+        arguments
+            .iter()
+            .zip(types)
+            .any(|(argument, (left, right))| matches!(argument, Operand::Whole(_)) && left != right)
+    };
+    if fitting.iter().any(|(.., rival)| differs_in_a_whole(rival)) {
+        return Err(format!(
+            "several methods `{name}` of {owner} take ({given}); choose one with a cast, as in `(long) n`"
+        ));
+    }
     if fitting.iter().any(|(other, _, _, rival)| {
         *other == cost
             && !descriptor::parameters(&rival.descriptor).eq(descriptor::parameters(&member.descriptor))
@@ -238,6 +251,28 @@ impl Evaluation<'_> {
             [] => Err(format!("the JVM has no class `{written}`; write it with its package")),
             _ => Err(format!("the JVM has several classes `{written}`; write it with its package")),
         }
+    }
+
+    /// A spec has it as its name.
+    pub fn enum_constant(&self, wanted: &str, name: &str) -> Option<Object> {
+        let class = self.find_class(&descriptor::class_name(wanted).replace('/', ".")).ok()?;
+        self.vm.superclasses(class).any(|named| named.name == "java/lang/Enum").then_some(())?;
+        let constant = Choices::default().read(self.vm, (class, true), &Step::Field(name.into()));
+        if let Ok(Operand::Slot(Slot::Reference(constant))) = constant { constant } else { None }
+    }
+
+    /// The letter of one of the waiting method's parameters, counted from the last.
+    pub(super) fn own_parameter(&self, from_last: usize, choices: &Choices) -> Option<u8> {
+        let (method, _) = self.vm.tool.frame(HOOKED_DEPTH).filter(|_| self.is_in_hook)?;
+        let known =
+            choices.letters.iter().find_map(|(_, &(other, letter))| (other == method).then_some(letter));
+        known.or_else(|| {
+            let member = self.vm.tool.method(method)?;
+            let letter = descriptor::letter(
+                Vec::from_iter(descriptor::parameters(&member.descriptor)).iter().nth_back(from_last)?,
+            );
+            Some((choices.letters.push((method, letter)), letter).1)
+        })
     }
 
     pub(super) fn define(&self, files: &[Vec<u8>]) -> Outcome<Object> {

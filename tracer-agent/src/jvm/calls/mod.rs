@@ -18,7 +18,7 @@ use super::session::Session;
 use super::threads::Scratch;
 use super::values::{push_number, push_reference};
 use crate::message::Kind;
-use crate::protocol::{Calls, Reply, Step, Term};
+use crate::protocol::{Calls, Step, Term, TimedReply};
 
 pub type Outcome<T> = Result<T, String>;
 
@@ -44,10 +44,14 @@ pub struct Evaluation<'a> {
 }
 
 impl Evaluation<'_> {
-    pub fn reply(&self, term: usize, wants_identity: bool) -> Reply {
+    pub fn reply(&self, term: usize, wants_identity: bool) -> TimedReply {
         let mut scratch = Scratch::default();
-        self.vm.env.frame(|| self.push(term, wants_identity, &mut scratch))?;
-        Ok((scratch.message.words, scratch.message.bytes))
+        let mut work = || self.vm.env.frame(|| self.push(term, wants_identity, &mut scratch));
+        let (outcome, nanos) = match &self.session.pool {
+            Some(pool) => pool.timed(true, work),
+            None => (work(), 0),
+        };
+        (outcome.map(|()| (scratch.message.words, scratch.message.bytes)), nanos)
     }
 
     /// Adds a term's value to the message.
@@ -116,6 +120,17 @@ impl Evaluation<'_> {
                     arguments.iter().map(|&argument| self.term(argument)).collect::<Outcome<Vec<_>>>()?,
                 );
                 choices.invoke(self.vm, holder, name, &arguments)
+            }
+            &Term::Declared(from_last, value) => {
+                Ok(match (self.term(value)?, self.own_parameter(from_last, choices)) {
+                    (Operand::Whole(whole), Some(letter @ (b'B' | b'C' | b'S' | b'I' | b'J'))) => {
+                        Operand::Slot(Slot::Number(letter, whole as u64))
+                    }
+                    (Operand::Real(real), Some(letter @ (b'F' | b'D'))) => {
+                        Operand::Slot(Slot::Number(letter, real.to_bits()))
+                    }
+                    (other, _) => other,
+                })
             }
             &Term::Convert(to, number) => {
                 let (from, word) =

@@ -23,6 +23,7 @@ pub struct Sink<'a> {
     /// Present if the spec has calls or shortcuts.
     schedule: Option<Box<Schedule>>,
     uses_exits: bool,
+    is_sampled: bool,
     /// Events gather here, since the monitor takes many faster than one. Any other input, such as time, empties it.
     batch: Batch,
     /// Those that do not: the ones that can act on the program.
@@ -45,7 +46,10 @@ impl<'a> Sink<'a> {
             .flat_map(|intervention| intervention.causes.clone())
             .chain([EventId::EXIT]);
         let unusual = BTreeSet::from_iter(unusual).into_iter().collect();
+        let is_sampled =
+            spec.events().chain([spec.event_type(EventId::EXIT)]).any(|event| event.sample.is_some());
         Self {
+            is_sampled,
             session,
             has_answered: false,
             is_leaving: false,
@@ -65,12 +69,24 @@ impl<'a> Sink<'a> {
     #[inline(always)]
     pub fn take(&mut self, released: Released) -> bool {
         match released {
+            // Its source could not tell.
+            Released::Input(Input::Event(event)) | Released::Blocking(event, _)
+                if self.is_sampled && self.is_left_out(&event) =>
+            {
+                true
+            }
             Released::Input(Input::Event(event)) if !self.unusual.contains(&event.id) && self.is_idle() => {
                 self.batch.add(&event);
                 self.batch.has_room() || self.apply_batch()
             }
             other => (self.batch.is_empty() || self.apply_batch()) && self.take_singly(other),
         }
+    }
+
+    #[inline(never)]
+    fn is_left_out(&self, event: &Event) -> bool {
+        let sample = self.session.monitor.spec().event_type(event.id).sample;
+        sample.is_some_and(|(key, share)| !share.includes(&event.arguments[key]))
     }
 
     #[inline(never)]
@@ -110,7 +126,7 @@ impl<'a> Sink<'a> {
         };
         if let Input::Gap(_, Some(_)) = input {
             self.warn_once(
-                "events were lost because pltrace fell behind; filter them with `when`, or raise --buffer",
+                "events were lost; if pltrace fell behind, filter them with `when`, or raise --buffer",
             );
         }
         match self.schedule.take() {
@@ -173,9 +189,9 @@ impl<'a> Sink<'a> {
         self.schedule.as_ref().is_some_and(|schedule| schedule.is_full())
     }
 
-    /// Whether a thread has yet to report on its shortcut, which it will do without ringing.
-    pub fn awaits_report(&self) -> bool {
-        self.schedule.as_ref().is_some_and(|schedule| schedule.awaits_report())
+    /// Whether a thread waits behind an event that may end without a ring: by its shortcut's report, or by running out of time.
+    pub fn holds_a_thread(&self) -> bool {
+        self.schedule.as_ref().is_some_and(|schedule| schedule.holds_a_thread())
     }
 
     /// Every event before this time has been seen to.

@@ -29,6 +29,7 @@ pub struct Schedule {
     claimed: Claims,
     /// Nothing may overtake what is held.
     is_blocked: bool,
+    holds_a_thread: bool,
 }
 
 struct OwnedEvent {
@@ -82,6 +83,7 @@ impl Schedule {
             held,
             claimed,
             is_blocked: false,
+            holds_a_thread: false,
         }
     }
 
@@ -93,8 +95,12 @@ impl Schedule {
         self.held.len() > MAX_HELD && (self.held.len() > MAX_HELD_FOR_REPORT || !self.awaits_report())
     }
 
-    pub fn awaits_report(&self) -> bool {
+    fn awaits_report(&self) -> bool {
         self.tasks.iter().any(|task| task.deadline.is_some())
+    }
+
+    pub fn holds_a_thread(&self) -> bool {
+        self.holds_a_thread
     }
 
     pub fn oldest(&self) -> Option<Time> {
@@ -115,6 +121,7 @@ impl Schedule {
                 if can_pass_time(time) && !self.claimed.conflict(&claims) {
                     return self.run(input, thread, sink);
                 }
+                self.holds_a_thread |= thread.is_some();
                 self.is_blocked |= self.claimed.len() > MAX_CLAIMS;
                 (!self.is_blocked).then(|| self.claimed.add(&claims));
                 Held::Event(OwnedEvent::of(&event), thread)
@@ -169,12 +176,15 @@ impl Schedule {
 
     pub fn poll(&mut self, sink: &mut Sink) {
         let before = self.tasks.len();
+        for task in self.tasks.iter_mut().filter(|_| self.holds_a_thread) {
+            task.errands.iter_mut().take(1).for_each(|errand| errand.holds_others_up = true);
+        }
         self.tasks =
             std::mem::take(&mut self.tasks).into_iter().filter_map(|task| task.advance(sink)).collect();
         if self.tasks.len() == before {
             return;
         }
-        (self.claimed, self.is_blocked) = Default::default();
+        (self.claimed, self.is_blocked, self.holds_a_thread) = Default::default();
         self.tasks.iter().for_each(|task| self.claimed.add(&self.dependencies.of_event(&task.event.get())));
         let mut held = std::mem::take(&mut self.held);
         // Where each waits for the one before it, looking at all of them each time would take quadratic time.
@@ -199,16 +209,10 @@ impl Task {
         sink.boundary().waiting = self.thread.take();
         let monitor = &mut sink.session.monitor;
         let outcome = match self.pending.take().zip(answer) {
-            Some((pending, value)) => {
-                self.answers.push(Answer {
-                    call: pending.question(monitor.spec()).call.into(),
-                    value: value.clone(),
-                });
-                monitor.resume(pending, value)
-            }
+            Some((pending, value)) => monitor.resume(pending, value),
             None => monitor.begin(&self.event.get()),
         };
-        self.answers.append(&mut monitor.observer_mut().answers);
+        self.collect_answers(sink);
         sink.session.wants_more(outcome.is_ok());
         (self.thread, self.errands, self.pending) = (
             sink.boundary().waiting.take(),
@@ -220,11 +224,26 @@ impl Task {
                 self.errands.push_back(Errand::new(question.number, question.arguments, question.stamp))
             }
             None => {
-                sink.session.monitor.observer_mut().answers.append(&mut self.answers);
+                sink.session
+                    .monitor
+                    .observer_mut()
+                    .answers()
+                    .into_iter()
+                    .for_each(|answers| answers.append(&mut self.answers));
                 sink.session.record(&Input::Event(self.event.get()));
             }
         }
         sink.has_answered = true;
+    }
+
+    /// They must stay together with their event, whichever others overtake it.
+    fn collect_answers(&mut self, sink: &mut Sink) {
+        sink.session
+            .monitor
+            .observer_mut()
+            .answers()
+            .into_iter()
+            .for_each(|answers| self.answers.append(answers));
     }
 
     /// Gives it back if it is not yet done.
@@ -239,6 +258,8 @@ impl Task {
         while let Some(errand) = self.errands.front_mut() {
             let Some(answer) = sink.boundary().advance(errand, &mut self.thread) else { return Some(self) };
             self.errands.pop_front();
+            // Those of its last actions come after it in the recording.
+            self.pending.is_some().then(|| self.collect_answers(sink));
             sink.has_answered = true;
             if self.errands.is_empty() && self.pending.is_some() {
                 self.enter(sink, Some(answer));

@@ -4,6 +4,7 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use object::{Object, ObjectSegment};
+use pltrace_agent::hooks::layout::UNWINDER_FUNCTIONS;
 use pltrace_monitor::ast::{Expression, ExpressionKind, Name, Prefix};
 use pltrace_monitor::{
     Binary, Call, CallBody, Diagnostic, EventId, Language, Parameter, Span, Spec, ValueType, plural,
@@ -14,7 +15,7 @@ use crate::boundary::Placement;
 use crate::native::capture::{Captured, Operand, Scope, UNTYPED};
 use crate::native::ctype::CType;
 use crate::native::dwarf::{DebugInfo, Definition};
-use crate::native::elf::names::SourceName;
+use crate::native::elf::names::{SourceName, qualified};
 use crate::native::elf::{Image, Storage};
 use crate::native::fetch::Fetch;
 use crate::native::location::Location;
@@ -75,12 +76,20 @@ impl<'c, 'a: 'c> Compiler<'c, 'a> {
 
     /// As the dynamic loader would find it, or else one that is not exported.
     fn function_symbol(&self, name: &str) -> Option<(usize, crate::native::elf::Symbol<'c>)> {
-        let name = SourceName::new(name);
+        [false, true].into_iter().find_map(|is_loose| self.only_symbol(&SourceName::new(name), is_loose))
+    }
+
+    /// If it `is_loose`, namespaces may have been left out.
+    fn only_symbol(
+        &self,
+        name: &SourceName,
+        is_loose: bool,
+    ) -> Option<(usize, crate::native::elf::Symbol<'c>)> {
         let own = |(file, (_, image)): (usize, &(_, &'c Image<'a>))| {
             let is_meant = |symbol: &&crate::native::elf::Symbol| {
                 symbol.old_version.is_none()
                     && !symbol.name.contains('.')
-                    && name.match_symbol(symbol).is_some_and(|found| name.is_exactly(&found))
+                    && name.match_symbol(symbol).is_some_and(|found| name.is_exactly(&found) || is_loose)
             };
             Vec::from_iter(image.functions().iter().filter(is_meant).map(move |&symbol| (file, symbol)))
         };
@@ -146,6 +155,7 @@ impl<'c, 'a: 'c> Compiler<'c, 'a> {
         let mut library = Library {
             anchors: self.files.iter().filter_map(anchor).collect(),
             errno_location: plain("__errno_location"),
+            unwinder: UNWINDER_FUNCTIONS.into_iter().map(plain).collect::<Option<_>>().unwrap_or_default(),
             ..Library::default()
         };
         let mut errors = Vec::new();
@@ -159,6 +169,14 @@ impl<'c, 'a: 'c> Compiler<'c, 'a> {
                         self.files[0].1.name
                     ),
                 )),
+                _ if library.unwinder.is_empty() && plain("__cxa_throw").is_some() => Err(Diagnostic::error(
+                    placement.call.span,
+                    format!(
+                        "this could throw, and {} has no unwinder with which pltrace could catch that",
+                        self.files[0].1.name
+                    ),
+                )
+                .help("link it with libgcc's")),
                 _ => self.routine(placement.call),
             };
             match routine {
@@ -273,7 +291,7 @@ impl<'c, 'a: 'c> Builder<'_, 'c, 'a> {
         expression @ Expression { kind, span }: &Expression,
         cast: Option<&Name>,
     ) -> Typed<Expression> {
-        let position = self.supplied(expression);
+        let (position, compiler) = (self.supplied(expression), self.compiler);
         let mut inner = |expression: &Expression, cast| self.lower(expression, cast).map(Box::new);
         let kind = match kind {
             _ if let Some(position) = position => {
@@ -293,6 +311,14 @@ impl<'c, 'a: 'c> Builder<'_, 'c, 'a> {
                     .unwrap_or(guessed);
                 let word = Fetch::Register(self.slot(Slot::Supplied(position)));
                 return Ok(self.named(Operand::C(Location::Value(word), value_type), *span));
+            }
+            ExpressionKind::Name(name)
+                if name == "errno"
+                    && let Some(locate) = compiler.function("__errno_location") =>
+            {
+                let function = self.address_of(&locate);
+                let place = Location::Memory(Fetch::Register(self.invoke(function, Vec::new())));
+                return Ok(self.named(Operand::C(place, CType::Int { bytes: 4, is_signed: true }), *span));
             }
             ExpressionKind::Name(name) => {
                 return self.global(name, *span).map(|operand| self.named(operand, *span));
@@ -318,6 +344,13 @@ impl<'c, 'a: 'c> Builder<'_, 'c, 'a> {
             }
             ExpressionKind::Cast(target, value) => {
                 ExpressionKind::Cast(target.clone(), inner(value, Some(target))?)
+            }
+            ExpressionKind::MethodCall(_, method, _) => {
+                return Err(Diagnostic::error(*span, "pltrace cannot tell which class's method this is")
+                    .help(format!(
+                        "write `Class::{}(object, ...)`, which calls that very one",
+                        method.text
+                    )));
             }
             _ => {
                 return Err(Diagnostic::error(*span, "this is not C that pltrace can run by itself")
@@ -388,7 +421,12 @@ impl<'c, 'a: 'c> Builder<'_, 'c, 'a> {
                 program.name
             ))
             .help("a function that is always inlined, or a macro, has no code to call")
-            .suggest(&name.text, program.functions().iter().map(|symbol| symbol.name))
+            .suggest(
+                &name.text,
+                Vec::from_iter(program.functions().iter().map(|symbol| qualified(symbol.name)))
+                    .iter()
+                    .map(|name| &**name),
+            )
         })?;
         require_convention(&function).map_err(refuse)?;
         let declared = Vec::from_iter(

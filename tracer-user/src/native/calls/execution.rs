@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use pltrace_agent::hooks::layout::Invocation;
+use pltrace_agent::hooks::layout::{HAS_THROWN, Invocation};
 use pltrace_common::interpreter::{combine, extract};
 use pltrace_common::plan::{Code, MAX_STRING_BYTES, Op};
 use pltrace_monitor::{CallBody, Process, Value, bytes_from_text, text_from_bytes};
@@ -17,6 +17,8 @@ use crate::native::decode::read;
 use crate::native::fetch::Fetch;
 use crate::pool::Waiter;
 use crate::target::FileIdentity;
+
+pub const THREW: &str = "it threw a C++ exception";
 
 /// Where a library's symbols are in one process.
 #[derive(Clone, Default)]
@@ -42,6 +44,7 @@ pub struct Execution {
     next: usize,
     /// The slot for the result of the call that is being made.
     awaited: Option<u8>,
+    pub cpu_nanos: u64,
 }
 
 impl Linkage {
@@ -85,7 +88,16 @@ impl Execution {
             routine.slots.iter().map(first).collect::<Result<_>>()?,
             if linkage.linked.contains(&number) { routine.linking_steps } else { 0 },
         );
-        Ok(Self { number, routine, supplied: supplied.into(), addresses, slots, next, awaited: None })
+        Ok(Self {
+            number,
+            routine,
+            supplied: supplied.into(),
+            addresses,
+            slots,
+            next,
+            awaited: None,
+            cpu_nanos: 0,
+        })
     }
 
     /// Gives the result once there is one.
@@ -99,6 +111,8 @@ impl Execution {
             let Some(reply) = waiter.reply().transpose()? else { return Ok(None) };
             let reply: Invocation =
                 bytemuck::try_pod_read_unaligned(&reply).map_err(|_| anyhow!("its reply makes no sense"))?;
+            ensure!(reply.cpu_nanos != HAS_THROWN, THREW);
+            self.cpu_nanos = self.cpu_nanos.saturating_add(reply.cpu_nanos);
             (self.slots[result], self.slots[result + 1], self.awaited) =
                 (reply.integers[0], reply.floats[0], None);
         }
@@ -131,6 +145,8 @@ impl Execution {
                     let (mut value, _) = value_of(source)?;
                     if let Some((operator, current)) = change {
                         value = operator.apply(&reader(&self.slots).value(current)?, &value)?;
+                        let is_unsigned = matches!(passing, Passing::Integer { is_signed: false, .. });
+                        ensure!(!is_unsigned || value.as_int().is_none_or(|whole| whole >= 0), unfit(&value));
                     }
                     let (word, _) = passing.word(&value).with_context(|| unfit(&value))?;
                     memory

@@ -13,7 +13,7 @@ use std::rc::Rc;
 use pltrace_monitor::{Binary, Call, EventId};
 
 pub use self::compile::Compiler;
-pub use self::execution::{Execution, Linkage};
+pub use self::execution::{Execution, Linkage, THREW};
 pub use self::passing::Passing;
 pub use self::shortcuts::{Answers, Shortcuts};
 use super::capture::Captured;
@@ -27,6 +27,8 @@ pub struct Library {
     /// By file, an address in its code and the offset of that, from which its bias follows.
     pub anchors: HashMap<FileIdentity, (u64, u64)>,
     pub errno_location: Option<Symbol>,
+    /// What the agent catches exceptions with, if the program has C++.
+    pub unwinder: Vec<Symbol>,
     /// `pthread_create` and `pthread_detach`, if the agent needs threads of its own.
     pub threading: Option<[Symbol; 2]>,
     /// Even in a forked child, since calls are meant for the process that raised their event.

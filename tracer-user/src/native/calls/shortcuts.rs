@@ -310,7 +310,13 @@ impl Lowering<'_> {
             }
             let slot = self.spare_slot()?;
             self.compute(slots[usize::from(*function)].as_ref()?, FIRST_SCRATCH)?;
-            self.assembler.push(Code::Invoke, slot, FIRST_SCRATCH, 0, linkage.errno_location());
+            self.assembler.push(
+                Code::Invoke,
+                slot,
+                FIRST_SCRATCH,
+                self.answers.len(),
+                linkage.errno_location(),
+            );
             last = Fetch::Slot(slot as u8);
             slots[usize::from(*result)] = Some(last.clone());
         }

@@ -137,6 +137,7 @@ impl Lodging {
     /// Whether no thread is in it, or will come back to it.
     fn is_empty(&self, stopped: &mut Stopped, memory: &Memory) -> Result<bool> {
         let mut is_used = memory.read::<u64>(self.at(offset_of!(Home, own.strangers)))? != 0;
+        is_used |= memory.read::<u32>(self.at(offset_of!(Home, inherited.catching.calls)))? != 0;
         let threads = memory
             .read_all::<[u32; size_of::<Thread>() / 4]>(self.at(offset_of!(Home, own.threads)), THREADS)?;
         is_used |= threads.iter().any(|thread| thread[offset_of!(Thread, is_busy) / 4] != 0);

@@ -32,7 +32,7 @@ use super::decode::Layout;
 use crate::clock;
 use crate::inject::{Memory, Stopped};
 use crate::order::{Content, Item, Lane};
-use crate::pool::Pools;
+use crate::pool::{Pools, Size};
 use crate::report::console;
 use crate::target::{FileIdentity, Process, Roles, Target};
 
@@ -44,7 +44,7 @@ const HAS_FSGSBASE: u64 = 2;
 
 pub struct Hooks {
     pools: Pools,
-    pool_bytes: u64,
+    pool_size: Size,
     members: BTreeMap<u32, Member>,
     /// The agents of programs that have ended, each with its process, until they have been read out.
     departed: Vec<(u32, Member)>,
@@ -75,6 +75,7 @@ struct Member {
     guests: HashMap<u32, u32>,
     is_forked: bool,
     has_servant: bool,
+    has_leftovers: bool,
     /// Its events are being missed.
     is_dark: bool,
 }
@@ -95,7 +96,14 @@ impl Hooks {
         );
         let mut hooks = Self {
             pools: pools.clone(),
-            pool_bytes: MIN_POOL_BYTES.max(u64::from(buffer_bytes) / POOLS_IN_A_BUFFER),
+            pool_size: Size::new(
+                MIN_POOL_BYTES.max(u64::from(buffer_bytes) / POOLS_IN_A_BUFFER),
+                if coverage.resolver.spec.events().any(|event| event.blocks) {
+                    buffer_bytes.into()
+                } else {
+                    0
+                },
+            ),
             members: BTreeMap::new(),
             departed: Vec::new(),
             following: Vec::new(),
@@ -164,6 +172,7 @@ impl Hooks {
             guests,
             is_forked: false,
             has_servant: false,
+            has_leftovers: false,
             is_dark: false,
         };
         Ok(self.members.entry(pid).or_insert(member))
@@ -185,10 +194,11 @@ impl Hooks {
         stopped: &mut Stopped,
         coverage: &mut Coverage,
     ) -> Result<()> {
-        let (pools, pool_bytes, is_enabled) = (self.pools.clone(), self.pool_bytes, self.is_enabled);
+        let (pools, pool_size, is_enabled) = (self.pools.clone(), self.pool_size, self.is_enabled);
         let member = self.join(pid, roles)?;
+        member.has_leftovers = stopped.maps()?.iter().any(is_pool);
         let part = Part { pid, roles, generation: member.generation, pools: &pools };
-        let resident = member.resident.insert(Resident::inject(stopped, part, pool_bytes)?);
+        let resident = member.resident.insert(Resident::inject(stopped, part, pool_size)?);
         resident.reader.set_enabled(is_enabled);
         resident.keep_up((stopped.id(), part), coverage, || Ok(stopped))
     }
@@ -303,7 +313,10 @@ impl Hooks {
         self.following.drain(..).for_each(Following::abandon);
         for (&pid, member) in &mut self.members {
             let Some(Resident { lodging, memory, reader, .. }) = &mut member.resident else { continue };
-            let outcome = lodging.clear(pid, memory);
+            // A thread may by now have left what an earlier pltrace had to leave there.
+            let outcome = lodging
+                .clear(pid, memory)
+                .inspect(|()| _ = member.has_leftovers.then(|| evict_the_dead(pid)));
             if reader.control().forks.load(Relaxed) != 0 {
                 let children =
                     Process::threads(pid).unwrap_or_default().into_iter().flat_map(Process::children);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use foldhash::HashMap;
-use pltrace_agent::hooks::layout::{HAS_ENFORCED, request};
+use pltrace_agent::hooks::layout::{HAS_ENFORCED, HAS_THROWN, SHORTCUT_ANSWERS, request};
 use pltrace_agent::pool::{REPORTING, SERVING};
 use pltrace_common::interpreter::extract;
 use pltrace_common::record::{FEW_VALUES, Header};
@@ -17,7 +17,7 @@ use super::resident::Resident;
 use super::waiting::{Handover, WaitingThread};
 use crate::boundary::shortcut::{MAX_PROMISES, Promise, Report};
 use crate::inject::Memory;
-use crate::native::calls::{Answers, Linkage, Shortcuts};
+use crate::native::calls::{Answers, Linkage, Shortcuts, THREW};
 use crate::native::capture::Reading;
 use crate::native::decode::{Decoder, Layout, Part, read};
 use crate::order::{Content, Item, Lane};
@@ -138,16 +138,21 @@ impl Taker for Reception<'_> {
                 let Some((kind, mut handover, promise)) = haste.promises.remove(&header.tid) else {
                     return;
                 };
-                let asked = haste.answers.get(&kind).into_iter().flatten().zip(body).enumerate();
-                let answers = asked.filter(|(position, _)| header.detail >> position & 1 == 0).map(
-                    |(_, (&(call, reading), &word))| {
-                        let value = reading.map_or(Value::Null, |reading| {
-                            read(word, reading, || decoder.process(stamp.pid))
-                        });
-                        handover.note(&value);
-                        (call, Ok(value))
-                    },
-                );
+                let (words, times) = body.split_at_checked(SHORTCUT_ANSWERS).unwrap_or_default();
+                let asked =
+                    haste.answers.get(&kind).into_iter().flatten().zip(words.iter().zip(times)).enumerate();
+                let answers =
+                    asked.filter_map(|(position, (&(call, reading), (&word, &nanos)))| match nanos {
+                        HAS_THROWN => Some((call, Err(THREW.into()), 0)),
+                        _ if header.detail >> position & 1 == 1 => None,
+                        _ => {
+                            let value = reading.map_or(Value::Null, |reading| {
+                                read(word, reading, || decoder.process(stamp.pid))
+                            });
+                            handover.note(&value);
+                            Some((call, Ok(value), nanos))
+                        }
+                    });
                 let (answers, has_enforced) = (answers.collect(), header.detail & HAS_ENFORCED != 0);
                 return promise.keep(Report {
                     answers,

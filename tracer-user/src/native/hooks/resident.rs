@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE};
-use pltrace_agent::hooks::layout::{ENTRY_SYMBOL, Home, LIVE, Own, REGIONS, may};
+use pltrace_agent::hooks::layout::{ENTRY_SYMBOL, Home, LIVE, Own, REGIONS, UNWINDER_SYMBOL, may};
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 
 use super::hooking::Hooking;
@@ -23,7 +23,7 @@ use crate::inject::{Memory, Remote, Sandbox, Stopped, Vdso};
 use crate::native::calls::Linkage;
 use crate::native::coverage::Coverage;
 use crate::native::decode::Decoder;
-use crate::pool::{PoolReader, Pools};
+use crate::pool::{PoolReader, Pools, Size};
 use crate::target::{FileIdentity, Roles};
 
 static ALIGNED_AGENT: LazyLock<Vec<u64>> = LazyLock::new(|| bytemuck::pod_collect_to_vec(AGENT));
@@ -37,6 +37,7 @@ pub struct Resident {
     pub entry: u64,
     pub linkage: Rc<RefCell<Linkage>>,
     pub haste: Haste,
+    pool_size: Size,
     /// By inode, the files that are mapped.
     files: HashMap<u64, Option<FileIdentity>>,
     /// By file and bias, the place of its region.
@@ -72,6 +73,10 @@ pub fn allowed_by(sandbox: &Sandbox) -> u32 {
                 && futex(libc::FUTEX_WAKE)
                 && sandbox.allows(libc::SYS_restart_syscall, [0; 6]),
         ),
+        (
+            may::TIME_CALLS,
+            sandbox.allows(libc::SYS_clock_gettime, [libc::CLOCK_THREAD_CPUTIME_ID as u64, ANY, 0, 0, 0, 0]),
+        ),
         (may::ASK_IDS, sandbox.allows(libc::SYS_gettid, [0; 6])),
         (may::READ_MEMORY, sandbox.allows(libc::SYS_process_vm_readv, [1, ANY, 1, ANY, 1, 0])),
         (may::MASK_SIGNALS, mask(libc::SIG_BLOCK) && mask(libc::SIG_SETMASK)),
@@ -81,7 +86,8 @@ pub fn allowed_by(sandbox: &Sandbox) -> u32 {
 
 impl Resident {
     /// It has no hooks yet.
-    pub fn inject(stopped: &mut Stopped, part: Part, pool_bytes: u64) -> Result<Self> {
+    pub fn inject(stopped: &mut Stopped, part: Part, pool_size: Size) -> Result<Self> {
+        let pool_bytes = pool_size.bytes;
         let (memory, agent) = (Memory::of(stopped.id())?, Loadable::parse(&ALIGNED_AGENT)?);
         let (vdso, thread) = (Vdso::find(&stopped.maps()?, &memory)?, stopped.id());
         let status = std::fs::read_to_string(format!("/proc/{thread}/status"))?;
@@ -107,7 +113,7 @@ impl Resident {
             memory.write(lodging.at(offset_of!(Home, inherited.clock)), vdso.clock)?;
             memory.write(lodging.at(offset_of!(Home, inherited.pool_bytes)), pool_bytes)?;
             memory.write(lodging.at(offset_of!(Home, inherited.allowed)), allowed_by(&remote.sandbox))?;
-            let reader = settle(&mut remote, (&memory, thread), &lodging, part)?;
+            let reader = settle(&mut remote, (&memory, thread), (&lodging, pool_size), part)?;
             Ok((reader, lodging.load(&mut remote, &memory, &agent, false)? + agent.offset_of(ENTRY_SYMBOL)?))
         };
         let (reader, entry) = furnish().inspect_err(|_: &anyhow::Error| _ = remote.unmap((home, bytes)))?;
@@ -115,6 +121,7 @@ impl Resident {
         let (files, hooked) = Default::default();
         let linkage = RefCell::new(Linkage { pool: lodging.pool(), ..Linkage::default() }).into();
         Ok(Self {
+            pool_size,
             memory: memory.into(),
             haste: Haste::default(),
             linkage,
@@ -137,7 +144,7 @@ impl Resident {
         let reader = settle(
             &mut Remote::new(&mut stopped, &memory, lodging.vdso)?,
             (&memory, part.pid),
-            &lodging,
+            (&lodging, self.pool_size),
             part,
         )?;
         reader.set_enabled(is_enabled);
@@ -153,6 +160,7 @@ impl Resident {
             reader,
             decoder: Decoder::default(),
             entry: self.entry,
+            pool_size: self.pool_size,
             files,
             hooked,
         })
@@ -196,7 +204,9 @@ impl Resident {
         };
         let mut wanted: HashMap<_, _> = code().filter_map(hooking_of).collect();
         let gone = Vec::from_iter(self.hooked.extract_if(|key, _| wanted.remove(key).is_none()));
-        if self.link(&Vec::from_iter(code())) && wanted.is_empty() && gone.is_empty() {
+        let has_blocks = self.link(&Vec::from_iter(code()));
+        self.name_unwinder()?;
+        if has_blocks && wanted.is_empty() && gone.is_empty() {
             return Ok(());
         }
         let mut stopped = stop()?;
@@ -214,6 +224,14 @@ impl Resident {
         };
         *biases = code.iter().filter_map(bias_of).collect();
         library.routines.iter().all(|(call, routine)| routine.block.is_none() || blocks.contains_key(call))
+    }
+
+    fn name_unwinder(&self) -> Result<()> {
+        let (linkage, agent) = (self.linkage.borrow(), Loadable::parse(&ALIGNED_AGENT)?);
+        let functions = linkage.library.unwinder.iter().map(|&symbol| linkage.address(symbol, 0));
+        let functions = functions.collect::<Result<Vec<_>>>().unwrap_or_default();
+        let table = self.entry - agent.offset_of(ENTRY_SYMBOL)? + agent.offset_of(UNWINDER_SYMBOL)?;
+        self.memory.write_all(table, bytemuck::cast_slice(&functions))
     }
 
     fn change(
@@ -261,7 +279,7 @@ fn address_in(map: &MemoryMap, offset: u64) -> Option<u64> {
 fn settle(
     remote: &mut Remote,
     (memory, thread): (&Memory, u32),
-    lodging: &Lodging,
+    (lodging, size): (&Lodging, Size),
     part: Part,
 ) -> Result<PoolReader> {
     let flags = u64::from(libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING);
@@ -275,14 +293,9 @@ fn settle(
         let own = File::options().read(true).write(true).open(format!("/proc/{thread}/fd/{file}"))?;
         // Only a memfd can be sealed, so no other file is ever resized, whatever another thread has put there.
         ensure!(rustix::fs::fcntl_get_seals(&own)?.is_empty(), "its pool has been tampered with");
-        let reader = PoolReader::new(part.pools, part.pid, own.as_fd(), lodging.pool_bytes)?;
+        let reader = PoolReader::new(part.pools, part.pid, own.as_fd(), size)?;
         remote
-            .map(
-                (lodging.pool(), lodging.pool_bytes),
-                PROT_READ | PROT_WRITE,
-                MAP_SHARED | MAP_FIXED,
-                file as i32,
-            )
+            .map((lodging.pool(), size.bytes), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file as i32)
             .map(|_| reader)
     };
     let reader = share();

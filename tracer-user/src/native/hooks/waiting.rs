@@ -10,7 +10,7 @@ use pltrace_agent::pool::{Presence, verb};
 use pltrace_monitor::{Effect, EventId, Stamp, Supplied, Value};
 use smallvec::SmallVec;
 
-use crate::boundary::Waiting;
+use crate::boundary::{Outcome, Waiting};
 use crate::inject::{Memory, Stop, Stopped};
 use crate::native::calls::{Execution, Linkage, Routine};
 use crate::native::denial::Denial;
@@ -123,15 +123,14 @@ impl Waiting for WaitingThread {
         Ok(())
     }
 
-    fn poll(&mut self) -> Option<Result<Value>> {
+    fn poll(&mut self) -> Option<Outcome> {
         let outcome = self
             .execution
             .as_mut()?
             .advance(&mut self.waiter, &self.memory, &mut self.linkage.borrow_mut())
             .transpose()?;
         outcome.iter().for_each(|value| self.handover.note(value));
-        self.execution = None;
-        Some(outcome)
+        Some((outcome, self.execution.take()?.cpu_nanos))
     }
 
     fn release(self: Box<Self>) -> Result<()> {

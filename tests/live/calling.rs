@@ -10,12 +10,13 @@ use crate::{Needs, trial, trials};
 
 pub fn trials() -> Vec<Trial> {
     let mut trials = trials![Needs::Root;
-        a_slow_call_holds_up_only_its_instance,
-        a_call_that_hangs_is_inconclusive,
-        another_component_is_asked_on_the_agents_thread,
-        a_stored_address_is_not_followed,
-        monitor_side_blocks_run_on_workers,
-        bodies_that_do_not_fit,
+            a_slow_call_holds_up_only_its_instance,
+            a_call_that_hangs_is_inconclusive,
+            another_component_is_asked_on_the_agents_thread,
+            a_stored_address_is_not_followed,
+            monitor_side_blocks_run_on_workers,
+            bodies_that_do_not_fit,
+    a_profile_moves_a_costly_call,
     ];
     for build in
         ["gcc -g -O2", "clang -g -O0", "gcc -g -O2 -static", "musl-gcc -g -O2", "musl-gcc -g -O2 -static"]
@@ -212,6 +213,37 @@ fn monitor_side_blocks_run_on_workers() {
     let report = library.close();
     assert_eq!((report.status, report.messages("log")), (Some(3), vec!["4"]));
     assert!(report.messages("warning").iter().any(|warning| warning.contains("its worker has crashed")));
+}
+
+fn a_profile_moves_a_costly_call() {
+    let rules = r#"conditions { systemSide { banned(who) = { is_banned(who) }
+          costly(int number) = c { for (volatile int round = 0; round < 3000000; round++) {} return number > 5; } } }
+        rules { lend \ !banned(who) && costly(who->number) -> deny(false); }"#;
+    let mut library = open("gcc -g -O2", rules, &[]);
+    ["lend 0 a", "lend 1 b", "lend 2 c", "lend 2 d"]
+        .iter()
+        .for_each(|command| _ = library.program.ask(command));
+    library.monitor.interrupt();
+    let explain = |spec: &PathBuf| {
+        pltrace()
+            .args(["explain", "--spec"])
+            .arg(spec)
+            .arg("--profile")
+            .arg(library.scratch.path("recording.jsonl"))
+            .output()
+            .unwrap()
+    };
+    let output = crate::harness::text(&explain(&library.spec).stdout);
+    let line =
+        |part: &str| output.lines().find(|line| line.contains(part)).unwrap_or_else(|| panic!("{output}"));
+    assert!(line("!banned(who)").contains(" 4 × ") && line("!banned(who)").ends_with("system"), "{output}");
+    assert!(
+        line("costly(who->number)").contains(" 3 × ")
+            && line("costly(").contains("move it to the monitor side"),
+        "{output}"
+    );
+    let other = library.scratch.write("other.plv", format!("{LEND} {}", rules.replace("costly", "dear")));
+    assert_refused(&explain(&other), &["has no answer to 3 questions"]);
 }
 
 fn bodies_that_do_not_fit() {

@@ -21,6 +21,7 @@ mod refusals;
 mod sampling;
 mod shortcuts;
 mod stress;
+mod tutorial;
 
 use libtest_mimic::{Arguments, Trial};
 
@@ -89,6 +90,7 @@ fn main() {
         shortcuts::trials(),
         entangling::trials(),
         sampling::trials(),
+        tutorial::trials(),
         stress::trials(),
         refusals::trials(),
         checking::trials(),

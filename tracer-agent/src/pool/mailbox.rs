@@ -9,6 +9,8 @@ use super::{Chunk, IS_CLOSED, Pool};
 
 /// An answer mostly comes much sooner, and sleeping costs half of this.
 const SPIN_NANOS: u64 = 20_000;
+/// Waking pltrace takes longer than that. Only waits that follow each other this closely spin even then, to keep it awake.
+pub const CLOSE_NANOS: u64 = 250_000;
 /// A thread that sleeps notices this late that pltrace has died.
 const SLICE_NANOS: u64 = 50_000_000;
 const PATIENT_SLICE_NANOS: u64 = 999_000_000;
@@ -53,7 +55,9 @@ pub struct Mailbox {
     verbs: AtomicU64,
     value: AtomicU64,
     parcel: AtomicU64,
-    _rest_of_line: [AtomicU64; 2],
+    /// When the last wait here began.
+    last_wait: AtomicU64,
+    _rest_of_line: AtomicU64,
 }
 
 impl Mailbox {
@@ -77,8 +81,11 @@ impl Mailbox {
         } else {
             (control.patience_nanos.load(Relaxed), SLICE_NANOS)
         };
-        let (deadline, mut spins_until) = (since.saturating_add(patience), since + SPIN_NANOS);
-        pool.ring();
+        let is_busy = since.wrapping_sub(self.last_wait.load(Relaxed)) < CLOSE_NANOS;
+        self.last_wait.store(since, Relaxed);
+        let spin = || if pool.ring() && !is_busy { 0 } else { SPIN_NANOS };
+        let (deadline, mut spins_until, mut has_called) =
+            (since.saturating_add(patience), since + spin(), false);
         loop {
             let state = self.state.load(Acquire);
             let becomes = |next: u32| state / STATES * STATES + next;
@@ -95,8 +102,7 @@ impl Mailbox {
                     parcel.progress.store(IS_CLOSED, Release);
                     return None;
                 }
-                pool.ring();
-                spins_until = pool.nanos() + SPIN_NANOS;
+                (spins_until, has_called) = (spin() + pool.nanos(), true);
                 continue;
             }
             let now = pool.nanos();
@@ -105,7 +111,7 @@ impl Mailbox {
             {
                 if change(GONE) {
                     // After a slow call, pltrace itself may be quick enough.
-                    control.is_stalled.fetch_or((spins_until == since + SPIN_NANOS).into(), Relaxed);
+                    control.is_stalled.fetch_or((!has_called).into(), Relaxed);
                     return None;
                 }
             } else if now > spins_until && change(ASLEEP) {

@@ -16,7 +16,7 @@ use rustix::fd::AsFd;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::thread::{Timespec, futex};
 
-pub use self::mailbox::{Mailbox, Order, Presence, verb};
+pub use self::mailbox::{CLOSE_NANOS, Mailbox, Order, Presence, verb};
 pub use self::writer::{Envelope, HEADER_WORDS, Plain, REPORTING, SERVING, Writer};
 
 /// With its first cache line, a chunk has 32 KiB.
@@ -171,14 +171,16 @@ impl Pool {
         }
     }
 
-    /// Wakes pltrace, if it sleeps.
+    /// Wakes pltrace, and returns whether it was asleep.
     #[inline(always)]
-    pub fn ring(&self) {
+    pub fn ring(&self) -> bool {
         let Control { is_asleep, bell, .. } = self.control();
-        if is_asleep.load(SeqCst) != 0 && self.may_sleep && is_asleep.swap(0, SeqCst) != 0 {
+        let was_asleep = is_asleep.load(SeqCst) != 0 && self.may_sleep && is_asleep.swap(0, SeqCst) != 0;
+        if was_asleep {
             bell.store(1, SeqCst);
             _ = futex::wake(bell, futex::Flags::empty(), 1);
         }
+        was_asleep
     }
 
     #[inline(always)]

@@ -86,12 +86,15 @@ impl Boundary {
                         .for_each(|(workers, worker)| workers.take_back(*worker)),
                     _ => {}
                 }
-                match errand.holds_others_up && outcome.is_none() {
-                    true => (self.deadlocking.insert(errand.call), DEADLOCKED).1,
-                    false => "it took longer than the time limit",
-                }
+                "it took longer than the time limit"
             }
         };
+        // The threads may have given up a moment before pltrace.
+        let has_failed = outcome.as_ref().is_none_or(|(result, _)| result.is_err());
+        if has_failed && errand.holds_others_up && now.nanos - start.nanos > patience / 2 {
+            self.deadlocking.insert(errand.call);
+            return Some(self.admit(errand.call, (Err(anyhow!(DEADLOCKED)), 0)));
+        }
         Some(self.admit(errand.call, outcome.unwrap_or_else(|| (Err(anyhow!(lateness)), 0))))
     }
 

@@ -5,6 +5,7 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use pltrace_agent::pool::CLOSE_NANOS;
 use pltrace_monitor::{Ending, Observer, Spec, Time, Verdict};
 
 use super::sink::Sink;
@@ -26,7 +27,7 @@ const DRAIN_MILLISECONDS: u16 = 20;
 /// After this long without an event, pltrace has the next one wake it, and otherwise looks only this often.
 const DOZE_MILLISECONDS: u16 = 1000;
 
-/// After an answer, the next blocking event is awaited for this long without sleeping.
+/// After answers that follow each other closely, the next blocking event is awaited for this long without sleeping.
 const SPIN_NANOS: i64 = 20_000;
 /// While they keep coming, all else is seen to this often.
 const TURN_NANOS: i64 = 1_000_000;
@@ -43,6 +44,7 @@ pub struct LiveRun<'a> {
     /// As it was a moment ago.
     now: Time,
     next_release: Time,
+    last_answer: Time,
     /// How many events there have been, and since when.
     last_activity: (u64, Time),
     status: Option<Status>,
@@ -102,6 +104,7 @@ impl<'a> LiveRun<'a> {
             deadline,
             now: start,
             next_release: start,
+            last_answer: start,
             last_activity: (0, start),
             status: None,
         })
@@ -225,7 +228,9 @@ impl<'a> LiveRun<'a> {
         loop {
             self.now = clock::now();
             if std::mem::take(&mut self.sink.has_answered) {
-                until = Time::from_nanos(self.now.nanos + SPIN_NANOS);
+                let is_close = self.now.nanos - std::mem::replace(&mut self.last_answer, self.now).nanos
+                    < CLOSE_NANOS as i64;
+                until = Time::from_nanos(self.now.nanos + if is_close { SPIN_NANOS } else { 0 });
             }
             if self.now >= until || self.now.nanos - start.nanos > TURN_NANOS {
                 self.sink.has_answered = self.now < until;

@@ -208,20 +208,7 @@ fn idle(shell: &Shell, (pltrace, program): (&Path, &Path)) -> Result<()> {
     let monitor = attach(shell, pltrace, &target, ["auto", NUMBERS, DENYING])?;
     target.ask("2 1000")?;
     std::thread::sleep(Duration::from_millis(1200));
-    let busy_nanos = |child: &Child| -> Result<f64> {
-        let threads = shell.read_dir(format!("/proc/{}/task", child.pid()))?;
-        threads
-            .iter()
-            .map(|thread| {
-                Ok(shell
-                    .read_file(thread.join("schedstat"))?
-                    .split(' ')
-                    .next()
-                    .unwrap_or_default()
-                    .parse::<f64>()?)
-            })
-            .sum()
-    };
+    let busy_nanos = |child: &Child| super::busy_nanos(shell, &child.pid());
     let before = [busy_nanos(&monitor)?, busy_nanos(&target)?];
     std::thread::sleep(IDLING);
     let share = |child, before| anyhow::Ok(100.0 * (busy_nanos(child)? - before) / IDLING.as_nanos() as f64);

@@ -1,6 +1,7 @@
 //! `cargo xtask bench`. Contenders take turns within one run, and each figure is a median.
 
 mod attach;
+mod boundary;
 mod check;
 mod hooks;
 mod java;
@@ -27,6 +28,8 @@ pub enum Suite {
     Hooks,
     /// The same for Java, beside bpftrace and the flight recorder (needs root)
     Java,
+    /// A fraud check on either side of the monitoring boundary, and what `explain --profile` advises (needs root)
+    Boundary,
     /// Attaching to Redis, idling and detaching, and the same with 500 sites (needs root)
     Attach,
     /// Finding events in libjvm, beside gdb
@@ -47,6 +50,7 @@ pub fn run(shell: &Shell, suites: &[Suite]) -> Result<()> {
             Suite::Probes => probes::run(shell, &pltrace)?,
             Suite::Hooks => hooks::run(shell, &pltrace)?,
             Suite::Java => java::run(shell, &pltrace)?,
+            Suite::Boundary => boundary::run(shell, &pltrace)?,
             Suite::Attach => {
                 attach::run(shell, &pltrace).and_then(|()| resolve::many_sites(shell, &pltrace))?
             }
@@ -80,4 +84,12 @@ fn attach(shell: &Shell, pltrace: &Path, pid_and_options: &[&str], spec: &Path) 
     )?;
     ensure!(monitor.line()?.contains("ready"), "pltrace did not attach");
     Ok(monitor)
+}
+
+/// The processor time that a process's present threads have had.
+fn busy_nanos(shell: &Shell, pid: &str) -> Result<f64> {
+    let of_thread = |thread: &std::path::PathBuf| {
+        Ok(shell.read_file(thread.join("schedstat"))?.split(' ').next().unwrap_or_default().parse::<f64>()?)
+    };
+    shell.read_dir(format!("/proc/{pid}/task"))?.iter().map(of_thread).sum()
 }

@@ -69,7 +69,7 @@ public class Shop {
             sessions.add(new Thread(() -> {
                 opening.arriveAndAwaitAdvance();
                 for (int session = first; session < first + each; session += SESSION_PAYMENTS) {
-                    User user = new User(session / SESSION_PAYMENTS % 3 != 0);
+                    User user = new User((session / SESSION_PAYMENTS + first / each) % 3 != 0);
                     user.logIn(user.hasGoodRecord);
                     for (int cents = session; cents < session + SESSION_PAYMENTS; cents++) {
                         long start = System.nanoTime();

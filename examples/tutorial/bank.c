@@ -1,4 +1,5 @@
-// A bank whose customers come and go for ever. Now and then, it pays out of an account that it has just frozen.
+// A bank whose customers come and go for ever. Now and then, it pays out of an account
+// that it has just frozen.
 #include <stdbool.h>
 #include <unistd.h>
 

@@ -13,7 +13,7 @@ use crate::cli::OutputFormat;
 use crate::report::console;
 
 /// The processor time of a thread that sleeps until pltrace has answered, as the performance page has it.
-const ROUND_TRIP: Time = Time::from_nanos(10_000);
+const ROUND_TRIP: Time = Time::from_nanos(15_000);
 
 pub fn explain(spec: &Spec, recording: &Path, format: OutputFormat, out: &mut impl Write) -> Result<()> {
     let file = File::open(recording).with_context(|| format!("cannot read {}", recording.display()))?;

@@ -130,8 +130,9 @@ impl Run {
         let answer = self.shop.ask(&format!("{users} {each} {PAYMENT_MICROSECONDS} {check_microseconds}"))?;
         let busy = Duration::from(clock.now()? - before).as_secs_f64() * 1e6;
         let figures = answer.split(' ').map(str::parse).collect::<Result<Vec<f64>, _>>()?;
-        let fraudulent = (0..users * each)
-            .filter(|cents| cents % 50 == 49 && (cents / 10).is_multiple_of(3) && self.monitor.is_some());
+        let fraudulent = (0..users * each).filter(|cents| {
+            cents % 50 == 49 && (cents / 10 + cents / each).is_multiple_of(3) && self.monitor.is_some()
+        });
         ensure!(figures[2] == fraudulent.count() as f64, "the wrong payments were refused: {answer}");
         Ok([figures[0], busy - figures[1]].map(|all| all / f64::from(payments)))
     }

@@ -20,8 +20,17 @@ impl Share {
 
     /// A value that could not be read is in, so that it is not hidden.
     pub fn includes(self, key: &Value) -> bool {
+        Self::hash(key).is_none_or(|hash| (hash >> Self::SHIFT).is_multiple_of(self.0.get().into()))
+    }
+
+    /// Which of so many equal parts a key is in, whatever the share that includes it. An unreadable one is in none.
+    pub fn part_of(self, key: &Value) -> Option<u32> {
+        Self::hash(key).map(|hash| ((u64::from(hash as u32) * u64::from(self.0.get())) >> 32) as u32)
+    }
+
+    fn hash(key: &Value) -> Option<u64> {
         let word = match *key {
-            Value::Text(ref text) => return self.includes_words(&words_of(&bytes_from_text(text))),
+            Value::Text(ref text) => return Some(Self::mix(&words_of(&bytes_from_text(text)))),
             Value::Null => 0,
             Value::Boolean(flag) => flag.into(),
             Value::Int(whole) => whole as u64,
@@ -29,17 +38,17 @@ impl Share {
             Value::Object(object) => object.address,
             // It may equal an int.
             _ if let Some(real) = key.as_float() => real as i128 as u64,
-            _ => return true,
+            _ => return None,
         };
-        self.includes_words(&[word])
+        Some(Self::mix(&[word]))
     }
 
-    fn includes_words(self, words: &[u64]) -> bool {
+    fn mix(words: &[u64]) -> u64 {
         let mix = |hash: u64, word: &u64| {
             let product = (hash ^ word).wrapping_mul(Self::FACTOR);
             product ^ product >> 32
         };
-        (words.iter().fold(Self::START, mix) >> Self::SHIFT).is_multiple_of(self.0.get().into())
+        words.iter().fold(Self::START, mix)
     }
 }
 

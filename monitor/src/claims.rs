@@ -7,10 +7,10 @@ use smallvec::SmallVec;
 
 use crate::model::{KeyPattern, KeySet, Model, ScopeKind, VariableId};
 use crate::usage::Usage;
-use crate::{Call, Event, EventId, Spec};
+use crate::{Call, Event, EventId, EventType, Spec};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Resource {
+pub(crate) enum Resource {
     /// Which instances a scope has.
     Instances(usize),
     Variable(VariableId),
@@ -20,13 +20,36 @@ enum Resource {
 
 /// What an event may touch, in the instances that agree with it on some keys.
 #[derive(Clone, Copy, PartialEq)]
-struct Touch {
-    resource: Resource,
-    keys: KeyPattern,
-    writes: bool,
+pub(crate) struct Touch {
+    pub resource: Resource,
+    pub keys: KeyPattern,
+    pub writes: bool,
 }
 
-/// By event, all that it can touch, itself or through the events that it emits and the clocks that it starts.
+impl Resource {
+    pub fn scope(self) -> usize {
+        let (Self::Instances(scope) | Self::Program(scope) | Self::Variable(VariableId { scope, .. })) = self;
+        scope
+    }
+}
+
+impl Touch {
+    /// By event, all that it can touch, itself or through the events that it emits and the clocks that it starts.
+    pub fn all(model: &Model) -> Vec<Vec<Self>> {
+        let of_event = |event: &EventType| {
+            let mut touches = Vec::new();
+            collect(model, (event.id, event.blocks), None, &mut HashSet::new(), &mut touches);
+            touches
+        };
+        model.events.iter().map(of_event).collect()
+    }
+
+    pub fn may_clash(&self, other: &Self) -> bool {
+        self.resource == other.resource && (self.writes || other.writes)
+    }
+}
+
+/// What each of a spec's events can touch.
 pub struct Dependencies {
     touches: Vec<Vec<Touch>>,
     timers: Vec<EventId>,
@@ -51,21 +74,15 @@ impl Dependencies {
     }
 
     pub(crate) fn of_model(model: &Model) -> Self {
-        let of_event = |event: EventId| {
-            let mut touches = Vec::new();
-            collect(
-                model,
-                (event, model.events[event.index()].blocks),
-                None,
-                &mut HashSet::new(),
-                &mut touches,
-            );
-            touches
-        };
-        Self {
-            touches: model.events.iter().map(|event| of_event(event.id)).collect(),
-            timers: model.timers.iter().map(|timer| timer.event).collect(),
+        let mut touches = Touch::all(model);
+        // A sliced scope's instances share their rows, so one cannot wait while another goes on.
+        for touch in touches.iter_mut().flatten() {
+            let scope = &model.scopes[touch.resource.scope()];
+            if let ScopeKind::Sliced = scope.kind {
+                touch.keys = touch.keys.on(KeySet::first(scope.outer_keys));
+            }
         }
+        Self { touches, timers: model.timers.iter().map(|timer| timer.event).collect() }
     }
 
     pub fn of_event(&self, event: &Event) -> Claims {
@@ -89,11 +106,9 @@ impl Dependencies {
 
     /// Whether their claims conflict for some arguments.
     pub(crate) fn may_conflict(&self, left: EventId, right: EventId) -> bool {
-        let clash =
-            |left: &Touch, right: &Touch| left.resource == right.resource && (left.writes || right.writes);
         self.touches[left.index()]
             .iter()
-            .any(|left| self.touches[right.index()].iter().any(|right| clash(left, right)))
+            .any(|left| self.touches[right.index()].iter().any(|right| left.may_clash(right)))
     }
 
     /// Those of any clock that fires.
@@ -119,17 +134,9 @@ fn collect(
     let mut later = Vec::new();
     for (id, scope) in model.scopes.iter().enumerate() {
         let is_sliced = matches!(scope.kind, ScopeKind::Sliced);
-        let mut touch = |resource, keys: KeyPattern, writes| {
-            let (Resource::Instances(owner)
-            | Resource::Program(owner)
-            | Resource::Variable(VariableId { scope: owner, .. })) = resource;
-            let is_shared = matches!(model.scopes[owner].kind, ScopeKind::Sliced);
-            let told_apart = if is_shared {
-                KeySet::first(model.scopes[owner].outer_keys)
-            } else {
-                model.scopes[owner].all_keys()
-            };
-            let touch = Touch { resource, keys: known.unwrap_or(keys).on(told_apart), writes };
+        let mut touch = |resource: Resource, keys: KeyPattern, writes| {
+            let keys = known.unwrap_or(keys).on(model.scopes[resource.scope()].all_keys());
+            let touch = Touch { resource, keys, writes };
             touches.extend((!touches.contains(&touch)).then_some(touch));
         };
         for trigger in scope.triggers().filter(|trigger| trigger.event == event) {

@@ -70,6 +70,10 @@ impl Sources {
         self.files.iter().map(|file| &*file.name)
     }
 
+    pub(crate) fn texts(&self) -> impl Iterator<Item = &str> {
+        self.files.iter().map(|file| &*file.text)
+    }
+
     pub fn text(&self, span: Span) -> &str {
         &self.files[span.file as usize].text[span.range()]
     }

@@ -5,13 +5,14 @@ use std::collections::VecDeque;
 
 use pltrace_evaluator::shortcut::Shortcut;
 use pltrace_evaluator::{Object, Share, Time, Value};
+use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use crate::syntax::ast::{Expression, Source};
 use crate::{Extraction, Span};
 
 /// One of a spec's events. Find it with [`Spec::event`](crate::Spec::event).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct EventId(pub(crate) u32);
 
 impl EventId {
@@ -19,7 +20,8 @@ impl EventId {
     /// `$exit(pid)`.
     pub const EXIT: Self = Self(1);
 
-    pub(crate) fn index(self) -> usize {
+    /// See [`Spec::input`](crate::Spec::input).
+    pub fn index(self) -> usize {
         self.0 as usize
     }
 }
@@ -49,6 +51,8 @@ pub struct EventType {
     pub shortcut: Option<Shortcut>,
     /// It is to be dropped unless the argument at this position is in the share.
     pub sample: Option<(usize, Share)>,
+    /// See [`Spec::for_components`](crate::Spec::for_components).
+    pub is_elsewhere: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -61,7 +65,7 @@ pub struct Parameter {
 }
 
 /// When and where an event happened. A pid or tid of zero is unknown.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     pub time: Time,
     pub pid: u32,

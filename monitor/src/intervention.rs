@@ -4,7 +4,8 @@ use pltrace_evaluator::{Binary, Effect, Value};
 use smol_str::SmolStr;
 
 use crate::syntax::ast::Expression;
-use crate::{EventId, Span, ValueType};
+use crate::syntax::words;
+use crate::{EventId, Sources, Span, ValueType};
 
 /// One use of `deny`, `exec` or the like, or of a [`Call`].
 #[derive(Clone, Debug)]
@@ -30,6 +31,19 @@ pub struct Call {
     pub supplied: Vec<Supplied>,
     /// Absent if its result is not used.
     pub result: Option<ValueType>,
+    /// See [`Spec::for_components`](crate::Spec::for_components).
+    pub is_elsewhere: bool,
+}
+
+impl Call {
+    /// Whether it is a block that keeps variables from one call to the next.
+    pub fn has_statics(&self, sources: &Sources) -> bool {
+        let CallBody::Block { text, .. } = self.body else { return false };
+        let words = Vec::from_iter([""].into_iter().chain(words(sources.text(text)).map(|(word, _)| word)));
+        words
+            .array_windows()
+            .any(|&[before, word, after]| word == "static" && before != "import" && after != "const")
+    }
 }
 
 #[derive(Clone, Debug)]

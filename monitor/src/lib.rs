@@ -18,7 +18,9 @@
 #![forbid(unsafe_code)]
 
 mod check;
+mod checkpoint;
 mod claims;
+mod closeness;
 mod compile;
 mod diagnostic;
 mod engine;
@@ -29,8 +31,8 @@ pub mod limits;
 mod model;
 mod monitor;
 mod observer;
+mod partition;
 pub mod profile;
-mod sampling;
 mod shortcuts;
 mod spec;
 mod state_machine;
@@ -38,7 +40,9 @@ mod syntax;
 pub mod trace;
 mod usage;
 
+pub use checkpoint::{CHECKPOINT_VERSION, CheckpointError};
 pub use claims::{Claims, Dependencies};
+pub use closeness::Closeness;
 pub use diagnostic::{Diagnostic, Location, Sources, Span, near_names, plural, quoted_list};
 pub use engine::Pending;
 pub use event::{Answer, Event, EventId, EventType, Input, Parameter, Stamp, ValueType};

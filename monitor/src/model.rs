@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use pltrace_evaluator::{Binary, Comparison, Context, Effect, Time, Unary, Value};
 use regex::Regex;
+use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use crate::profile::Piece;
@@ -70,7 +71,7 @@ impl Scope {
 }
 
 /// A set of a scope's keys, by position.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct KeySet(pub u32);
 
 impl KeySet {

@@ -2,13 +2,14 @@
 
 use std::fmt;
 
-use pltrace_evaluator::{Object, Time, Value};
+use pltrace_evaluator::{Object, Share, Time, Value};
 use smol_str::SmolStr;
 
 use crate::engine::{Engine, Pending, Run};
 use crate::trace::Batch;
 use crate::{
-    Event, EventId, Input, Observer, Spec, Stamp, ValueType, limits, near_names, plural, quoted_list,
+    CheckpointError, Event, EventId, Input, Observer, Spec, Stamp, ValueType, checkpoint, limits, near_names,
+    plural, quoted_list,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -105,13 +106,15 @@ pub struct Summary {
     pub counts: Vec<(SmolStr, u64)>,
     /// What keeps the verdict from being sure, if anything.
     pub doubts: Vec<String>,
+    /// The share of the instances that the verdict covers, unless that is all of them.
+    pub sample: Option<Share>,
 }
 
 /// Checks one stream of events against a spec. It holds all of its state, and reads no clock of its own.
 pub struct Monitor<O> {
     engine: Engine,
     observer: O,
-    stop_on_violation: bool,
+    options: Options,
     stopped: Option<LimitExceeded>,
     /// A clock was started, but no input had a time.
     is_timeless: bool,
@@ -124,13 +127,7 @@ impl<O: Observer> Monitor<O> {
 
     pub fn with_options(spec: &Spec, options: Options, mut observer: O) -> Self {
         let engine = Engine::new(spec, &options, &mut observer);
-        Self {
-            engine,
-            observer,
-            stop_on_violation: options.stop_on_violation,
-            stopped: None,
-            is_timeless: false,
-        }
+        Self { engine, observer, options, stopped: None, is_timeless: false }
     }
 
     /// Delivers an event by name, at the time of the last one or of [`Self::advance_to`].
@@ -224,7 +221,7 @@ impl<O: Observer> Monitor<O> {
     pub fn apply_batch(&mut self, batch: &Batch) -> Result<(), LimitExceeded> {
         batch.warnings().for_each(|warning| self.observer.warning(warning));
         let is_enough: fn(&Run) -> bool =
-            if self.stop_on_violation { |run| run.violations > 0 } else { |_| false };
+            if self.options.stop_on_violation { |run| run.violations > 0 } else { |_| false };
         self.unless_stopped(|engine, observer| engine.apply_batch(batch, is_enough, observer))
     }
 
@@ -253,6 +250,34 @@ impl<O: Observer> Monitor<O> {
     /// Says that events are missing here, and how many, if that is known.
     pub fn gap(&mut self, lost: Option<u64>) {
         self.engine.run.lose(lost);
+    }
+
+    /// Says that the next event given to [`Self::apply`] or [`Self::begin`] may be out of order, as [`Closeness`](crate::Closeness)
+    /// tells. Its violations are suspect, and so are the later ones of the instances that it can change.
+    pub fn doubt_order(&mut self) {
+        self.engine.is_next_unordered = true;
+    }
+
+    /// Says that an event is coming whose time is known only within `bound`. The instances that it concerns become suspect
+    /// if they have a clock due that near to it.
+    pub fn doubt_clocks_near(&mut self, event: &Event, bound: Time) {
+        self.engine.doubt_clocks_near(event, bound);
+    }
+
+    /// All of its state, for [`Self::restore`]. No event may be [put aside](Self::begin).
+    pub fn checkpoint(&self) -> Vec<u8> {
+        checkpoint::seal(self.identity(), &self.engine.state())
+    }
+
+    /// Goes on from a checkpoint of a monitor with the same spec and options. After an error it is as it was.
+    pub fn restore(&mut self, bytes: &[u8]) -> Result<(), CheckpointError> {
+        self.engine.set_state(checkpoint::open(self.identity(), bytes)?);
+        self.stopped = None;
+        Ok(())
+    }
+
+    fn identity(&self) -> checkpoint::Identity {
+        (self.spec().fingerprint(), self.options.joined_late, self.options.indexing == Indexing::Plain)
     }
 
     /// Fires the clocks that are due by now, raises `$end` if the run is complete, and gives the verdict.
@@ -305,6 +330,7 @@ impl<O: Observer> Monitor<O> {
             lost: run.lost,
             counts,
             doubts,
+            sample: self.spec().sample(),
         }
     }
 

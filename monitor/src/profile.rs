@@ -11,7 +11,7 @@ use crate::syntax::ast::Pattern;
 use crate::trace::{Format, Trace, TraceError};
 use crate::usage::Usage;
 use crate::{
-    Action, Answer, EventId, Input, Log, Monitor, Observer, Options, Question, Span, Spec, Violation,
+    Action, Answer, EventId, Input, Log, Monitor, Observer, Options, Question, Span, Spec, Summary, Violation,
 };
 
 /// A log that starts with this says that the part with the number after it has been reached.
@@ -81,6 +81,10 @@ pub struct Profile {
     pub events: Vec<EventProfile>,
     /// The recording has no answer to so many questions, so it may be of another spec.
     pub unanswered: u64,
+    /// So many of its answers come without a cost.
+    pub untimed: u64,
+    /// That of the recording under this spec, whose doubts are the profile's too.
+    pub summary: Summary,
 }
 
 #[derive(Default)]
@@ -93,6 +97,7 @@ struct Tally {
     /// By call: how often it was made, and whether it was ever given an object.
     calls: HashMap<u32, (u64, bool)>,
     unanswered: u64,
+    untimed: u64,
 }
 
 impl Tally {
@@ -130,6 +135,12 @@ impl Profile {
     pub fn of(spec: &Spec, recording: impl Read, round_trip: Time) -> Result<Self, TraceError> {
         let spec = &spec.with_marks();
         let mut trace = Trace::new(spec, recording, &Format::JsonLines.into())?;
+        if !trace.is_recording() {
+            return Err(TraceError::Malformed {
+                line: 1,
+                message: "it is not a recording; make one with --record".into(),
+            });
+        }
         let options = Options { joined_late: trace.joined_late(), ..Options::default() };
         let (mut monitor, mut counts, mut start) =
             (Monitor::with_options(spec, options, Tally::default()), HashMap::new(), None);
@@ -137,6 +148,8 @@ impl Profile {
             for input in batch.inputs() {
                 let tally = monitor.observer_mut();
                 if let Input::Answer(_, answer) = input {
+                    tally.untimed +=
+                        u64::from(answer.value.is_some() && !(1..1 << 50).contains(&answer.cpu_nanos));
                     let (times, nanos) = tally.times.entry(answer.call.clone()).or_default();
                     (*times, *nanos) = (*times + 1, nanos.saturating_add(answer.cpu_nanos));
                     tally.answers.push_back(answer.clone());
@@ -170,6 +183,8 @@ impl Profile {
             ),
             events: spec.events().filter(|event| event.blocks).map(|event| of_event(event.id)).collect(),
             unanswered: tally.unanswered,
+            untimed: tally.untimed,
+            summary: Summary { sample: trace.spec().sample(), ..monitor.summary() },
         })
     }
 }

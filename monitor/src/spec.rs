@@ -1,13 +1,18 @@
 //! A checked spec.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use sha2::{Digest, Sha256};
+use smol_str::SmolStr;
+
 use crate::compile::slicing::rule_needing_replay;
 use crate::model::{Model, Rule, ScopeKind};
+use crate::partition::Positions;
 use crate::{
-    Call, Diagnostic, EventId, EventType, Intervention, Location, Share, Sources, Span, check, sampling,
+    Call, Diagnostic, EventId, EventType, Intervention, Location, Share, Sources, Span, check, partition,
     syntax,
 };
 
@@ -78,15 +83,79 @@ impl Spec {
 
     /// The same spec with each event's [`EventType::sample`] set. It is refused if dropping those could accuse.
     pub fn sampled(&self, share: Share) -> Result<Self, SpecError> {
-        let refuse =
-            |error| SpecError::Mistakes { sources: self.sources().clone(), diagnostics: vec![error] };
-        let (positions, mut model) =
-            (sampling::positions(&self.model, self.sources()).map_err(refuse)?, self.checked_again(false));
-        positions
-            .into_iter()
-            .for_each(|(event, position)| model.events[event.index()].sample = Some((position, share)));
+        self.sampled_by(share, &Positions::new()).map_err(|error| self.refuse(error))
+    }
+
+    pub(crate) fn sampled_by(&self, share: Share, known: &Positions) -> Result<Self, Diagnostic> {
+        let positions = partition::for_sample(&self.model, self.sources(), known)?;
+        Ok(self.changed(|model| {
+            for (event, position) in positions {
+                model.events[event.index()].sample = position.map(|position| (position, share));
+            }
+        }))
+    }
+
+    /// The share of its instances that it keeps, if it has been [sampled](Self::sampled).
+    pub fn sample(&self) -> Option<Share> {
+        self.inputs().find_map(|event| Some(event.sample?.1))
+    }
+
+    /// How monitors can split the events between them: by the argument at this position, or with none, by giving each
+    /// a copy. An event that no rule uses is left out.
+    pub fn partition(&self) -> Result<BTreeMap<EventId, Option<usize>>, Diagnostic> {
+        partition::for_monitors(&self.model)
+    }
+
+    /// The spec as a host with only these components probes it. The others' events lose their patterns, and those and
+    /// their calls are marked as elsewhere.
+    pub fn for_components(&self, own: &[&str]) -> Self {
+        let is_other =
+            |component: &Option<SmolStr>| component.as_deref().is_some_and(|name| !own.contains(&name));
+        self.changed(|model| {
+            for event in model.events.iter_mut().filter(|event| is_other(&event.component)) {
+                event.is_elsewhere = !std::mem::take(&mut event.sources).is_empty();
+                event.extractions.clear();
+            }
+            for call in &mut model.calls {
+                call.is_elsewhere = call.side.as_ref().is_some_and(|side| is_other(&side.component));
+            }
+        })
+    }
+
+    fn changed(&self, change: impl FnOnce(&mut Model)) -> Self {
+        let mut model = self.checked_again(false);
+        model.events.iter_mut().zip(&self.model.events).for_each(|(event, old)| event.sample = old.sample);
         crate::shortcuts::add_to(&mut model);
-        Ok(Self { model: model.into(), ..self.clone() })
+        change(&mut model);
+        Self { model: model.into(), ..self.clone() }
+    }
+
+    /// The error that shows one mistake in this spec.
+    pub fn refuse(&self, mistake: Diagnostic) -> SpecError {
+        SpecError::Mistakes { sources: self.sources().clone(), diagnostics: vec![mistake] }
+    }
+
+    /// The same for two specs that differ only in their comments, their layout and where they lie.
+    pub fn fingerprint(&self) -> [u8; 32] {
+        let mut hash = Sha256::new();
+        for (word, after_space) in self.sources().texts().flat_map(syntax::words) {
+            // Only an arrow means something else with a space before it.
+            hash.update([0, u8::from(after_space && word == "->")]);
+            hash.update(word);
+        }
+        hash.finalize().into()
+    }
+
+    /// One of `$pid`, `$tid` and `$exit` that it uses, whose numbers mean something only on one host.
+    pub fn process_id_used(&self) -> Option<&'static str> {
+        let is_used =
+            |name: &&str| self.sources().texts().flat_map(syntax::words).any(|(word, _)| word.contains(name));
+        ["$pid", "$tid", "$exit"].into_iter().find(is_used)
+    }
+
+    /// The declared event with this [index](EventId::index).
+    pub fn input(&self, index: usize) -> Option<&EventType> {
+        self.model.events.get(index).filter(|event| event.is_declared)
     }
 
     pub(crate) fn with_marks(&self) -> Self {
@@ -118,6 +187,10 @@ impl Spec {
     /// Whether any rule or scope responds to the event.
     pub fn uses(&self, event: EventId) -> bool {
         self.model.scopes.iter().flat_map(|scope| scope.triggers()).any(|trigger| trigger.event == event)
+    }
+
+    pub fn has_clocks(&self) -> bool {
+        !self.model.timers.is_empty()
     }
 
     /// What is legal in the spec, but probably not what was meant.

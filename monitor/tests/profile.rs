@@ -19,8 +19,10 @@ fn advice(pattern: &str, condition: &str, check_nanos: u64) -> ([Side; 2], [u64;
             .map(|call| format!(r#"{{"$asked":"{call}","cpuNanos":{check_nanos},"answer":false}}"#));
         format!("{known}\n{}\n{{\"event\":\"pay\",\"user\":{OBJECT},\"cents\":5}}\n", checks.join("\n"))
     };
-    let recording =
-        format!("{{\"event\":\"login\",\"user\":{OBJECT}}}\n{}", String::from_iter((0..30).map(payment)));
+    let recording = format!(
+        "{{\"$recording\":1,\"joinedLate\":false}}\n{{\"event\":\"login\",\"user\":{OBJECT}}}\n{}",
+        String::from_iter((0..30).map(payment))
+    );
     let profile = Profile::of(&spec.unwrap(), recording.as_bytes(), Time::from_nanos(10_000)).unwrap();
     let [pay] = &profile.events[..] else { panic!("{profile:?}") };
     assert_eq!(

@@ -5,8 +5,11 @@ use std::io::Read;
 
 use fastrand::Rng;
 use pltrace_monitor::trace::{Format, Trace};
-use pltrace_monitor::{Ending, Indexing, Monitor, Options, Spec, Violation};
+use pltrace_monitor::{
+    Closeness, Ending, Event, Indexing, Monitor, Options, Spec, Stamp, Time, Value, Violation,
+};
 
+const DECLARATIONS: &str = "events { a(p); b(p); c(p, q); d(p, q); e(p, q, r); f(); note(n); }\n";
 const EVENTS: [(&str, usize); 6] = [("a", 1), ("b", 1), ("c", 2), ("d", 2), ("e", 3), ("f", 0)];
 
 struct Generator {
@@ -253,8 +256,7 @@ fn the_strategies_agree() {
     let seeds = std::env::var("PLTRACE_SEEDS").map_or(6000, |seeds| seeds.parse().unwrap());
     let (mut telling, mut shared) = (0, 0);
     for seed in 0..seeds {
-        let declarations = "events { a(p); b(p); c(p, q); d(p, q); e(p, q, r); f(); note(n); }\n";
-        let text = declarations.to_owned()
+        let text = DECLARATIONS.to_owned()
             + &Generator {
                 random: Rng::with_seed(seed),
                 names: 0,
@@ -278,14 +280,109 @@ fn the_strategies_agree() {
 }
 
 #[test]
+fn a_monitor_goes_on_from_a_checkpoint_as_if_it_had_never_stopped() {
+    let mut telling = 0;
+    for seed in 0..2000 {
+        let has_objects = seed % 5 == 0;
+        let mut generator =
+            Generator { random: Rng::with_seed(seed), names: 0, is_sparse: seed % 3 > 0, has_objects };
+        let text = DECLARATIONS.to_owned() + &generator.body(Context::default(), 0);
+        let Ok(spec) = Spec::parse(&text) else { continue };
+        let options = Options { joined_late: seed % 4 == 0, ..Options::default() };
+        let parts = if has_objects { trace_with_deaths(seed) } else { trace(seed) };
+        let (whole, mut monitor) = (parts.concat(), Monitor::with_options(&spec, options, Vec::new()));
+        let mut trace = Trace::new(&spec, whole.as_bytes(), &Format::JsonLines.into()).unwrap();
+        while let Some(batch) = trace.next_batch().unwrap() {
+            for input in batch.inputs() {
+                monitor.apply(&input).unwrap();
+                if generator.random.u8(..10) == 0 {
+                    let saved = monitor.checkpoint();
+                    monitor = Monitor::with_options(&spec, options, monitor.into_observer());
+                    monitor.restore(&saved).unwrap();
+                }
+            }
+        }
+        monitor.finish(Ending::Complete);
+        assert_agree(
+            monitor.observer(),
+            &violations(&spec, options, false, parts).0,
+            false,
+            &format!("seed {seed}:\n{text}"),
+        );
+        telling += u64::from(!monitor.observer().is_empty());
+    }
+    assert!(telling > 500, "{telling}");
+}
+
+/// Each event comes from one of two hosts, whose clocks differ. Whatever is then reported for sure must be true.
+#[test]
+fn a_skew_within_the_bound_causes_no_false_violation() {
+    const BOUND: i64 = 250_000_000;
+    let (mut sure, mut spared) = (0, 0);
+    for seed in 0..std::env::var("PLTRACE_SEEDS").map_or(4000, |seeds| seeds.parse().unwrap()) {
+        let mut generator =
+            Generator { random: Rng::with_seed(seed), names: 0, is_sparse: true, has_objects: false };
+        let text = DECLARATIONS.to_owned() + &generator.body(Context::default(), 0);
+        let Some(spec) =
+            Spec::parse(&text).ok().filter(|_| !text.contains("elapsed") && !text.contains("$time"))
+        else {
+            continue;
+        };
+        let (random, mut nanos) = (&mut generator.random, BOUND);
+        let events = Vec::from_iter((0..40).map(|_| {
+            nanos += random.i64(1..1000) * 1_000_003;
+            let (name, arity) = EVENTS[random.usize(..EVENTS.len())];
+            (
+                nanos,
+                random.u16(..2),
+                spec.event(name).unwrap().id,
+                Vec::from_iter((0..arity).map(|_| Value::Int(random.i64(0..4)))),
+            )
+        }));
+        let run =
+            |skew: i64, is_wary: bool| {
+                let stamped = events.iter().map(|(nanos, host, id, arguments)| {
+                    let stamp =
+                        Stamp { time: Time::from_nanos(nanos + skew * i64::from(*host)), ..Stamp::default() };
+                    (Event { id: *id, arguments, stamp }, *host)
+                });
+                let mut stamped = Vec::from_iter(stamped);
+                stamped.sort_by_key(|(event, _)| event.stamp.time);
+                let (mut monitor, mut closeness) =
+                    (Monitor::new(&spec, Vec::new()), Closeness::new(&spec, Time::from_nanos(BOUND)));
+                let mut ahead = stamped.iter().filter(|_| is_wary).peekable();
+                for (event, host) in &stamped {
+                    while let Some((later, host)) =
+                        ahead.next_if(|(later, _)| later.stamp.time.nanos <= event.stamp.time.nanos + BOUND)
+                    {
+                        closeness.note(later, *host);
+                        monitor.doubt_clocks_near(later, Time::from_nanos(BOUND));
+                    }
+                    closeness.is_close(event, *host).then(|| monitor.doubt_order());
+                    monitor.feed(event).unwrap();
+                }
+                monitor.advance_to(Time::from_nanos(nanos + 100 * BOUND)).unwrap();
+                let found = monitor.into_observer().into_iter().filter(|violation| !violation.is_suspect);
+                Vec::from_iter(found.map(|Violation { rule, instance, message, .. }| {
+                    format!("{rule} {instance:?} {message}")
+                }))
+            };
+        let (truth, wary) = (run(0, false), run(BOUND - 1, true));
+        assert_eq!(wary.iter().find(|violation| !truth.contains(violation)), None, "seed {seed}:\n{text}");
+        sure += u64::from(!wary.is_empty());
+        spared += u64::from(run(BOUND - 1, false).iter().any(|violation| !truth.contains(violation)));
+    }
+    assert!(sure > 100 && spared > 10, "{sure} and {spared}");
+}
+
+#[test]
 fn freeing_the_instances_of_dead_objects_changes_no_verdict() {
     let seeds = std::env::var("PLTRACE_SEEDS").map_or(4000, |seeds| seeds.parse().unwrap());
     let mut telling = 0;
     for seed in 0..seeds {
         let mut generator =
             Generator { random: Rng::with_seed(seed), names: 0, is_sparse: seed % 3 > 0, has_objects: true };
-        let text = "events { a(p); b(p); c(p, q); d(p, q); e(p, q, r); f(); note(n); }\n".to_owned()
-            + &generator.body(Context::default(), 0);
+        let text = DECLARATIONS.to_owned() + &generator.body(Context::default(), 0);
         let Ok(spec) = Spec::parse(&text) else { continue };
         let (options, parts) =
             (Options { joined_late: seed % 4 == 0, ..Options::default() }, trace_with_deaths(seed));

@@ -76,6 +76,23 @@ fn explain_shows_places_values_and_broad_rules() {
     ];
     assert_has(&output(&scratch, &["explain", "--spec=spec.plv", "--exe=shop"]), &parts);
     assert_has(&output(&scratch, &["explain", "--spec=spec.plv"]), &parts[3..]);
+    let sharing = [
+        (
+            "foreach (k) { rules { a(k) -> violation(); b -> log(k); } }",
+            "several monitors can share this spec, by `k`",
+        ),
+        ("state { int all; } foreach (k) { rules { a(k) -> all++; } }", "cannot share this spec, since rule"),
+        (
+            "rules { b -> violation(); } foreach (k) { rules { a(k) -> log(k); } }",
+            "since each would run rule",
+        ),
+        ("foreach (k) { rules { a(k) -> log(k); b -> deny(); } }", "`b` blocks"),
+        ("foreach (k) { rules { a(k) -> log($pid); } }", "cannot span hosts"),
+    ];
+    for (rules, said) in sharing {
+        scratch.write("keys.plv", format!("events {{ a(k) = {{ f(k) }} b() = {{ g() }} }} {rules}"));
+        assert_has(&output(&scratch, &["explain", "--spec=keys.plv"]), &[said]);
+    }
 }
 
 fn completions_and_the_manual_know_every_option() {

@@ -19,6 +19,7 @@ mod processes;
 mod redis;
 mod refusals;
 mod sampling;
+mod service;
 mod shortcuts;
 mod stress;
 mod tutorial;
@@ -97,6 +98,7 @@ fn main() {
         redis::trials(),
         debian::trials(),
         java::trials(),
+        service::trials(),
     ];
     libtest_mimic::run(&Arguments::from_args(), trials.into_iter().flatten().collect()).exit();
 }

@@ -6,7 +6,7 @@ use libtest_mimic::Trial;
 use pltrace_monitor::{Share, Value};
 
 use crate::attaching::{WORK, setup};
-use crate::harness::{Process, Scratch, pltrace, text};
+use crate::harness::{Process, Report, Scratch, assert_refused, pltrace, text};
 use crate::{Needs, trials, trials_of_both_engines};
 
 pub const THIRD: Share = Share(NonZeroU32::new(3).unwrap());
@@ -55,13 +55,22 @@ fn instances_see_all_of_their_events_or_none() {
         closed(key) = { close_number(key) } | { close_text(text, length) } where { key := string(text, length); } }";
     let scratch = Scratch::new();
     let mut target = Process::calls(&scratch.build("keys", code, ""));
-    let options = ["--sample=1/3", "--assume-fresh"].map(AsRef::as_ref);
-    let mut monitor =
-        Process::attach(target.pid(), &scratch.write("spec.plv", format!("{events} {PAIRS}")), &options);
+    let (spec, recording) =
+        (scratch.write("spec.plv", format!("{events} {PAIRS}")), scratch.path("run.jsonl"));
+    let options =
+        ["--sample=1/3".as_ref(), "--assume-fresh".as_ref(), "--record".as_ref(), recording.as_os_str()];
+    let mut monitor = Process::attach(target.pid(), &spec, &options);
     target.finish();
     let report = monitor.report();
     assert_eq!(report.messages("log"), keys_in_the_share());
-    assert_eq!(report.status, Some(0));
+    assert_eq!((report.status, &report.summary()["sample"]), (Some(0), &3.into()));
+    assert_eq!(Report::of_check(&spec, &recording).results(), report.results());
+    let counting = format!(
+        "{events} state {{ int all; }} rules {{ opened -> all++; $end \\ all < 2000 -> violation(); }}"
+    );
+    let check =
+        pltrace().arg("check").arg(&recording).arg("--spec").arg(scratch.write("all.plv", counting)).output();
+    assert_refused(&check.unwrap(), &["recorded with --sample 1/3"]);
 }
 
 fn the_others_never_reach_the_buffer() {
@@ -80,13 +89,18 @@ fn the_others_never_reach_the_buffer() {
 
 fn specs_that_could_accuse_are_refused() {
     let cases = [
-        ("rules { work -> log(round); }", "this spec has no keys"),
+        ("rules { work -> log(round); }", "no outermost scope with a key"),
         ("state { int all; } foreach (round) { rules { work -> all++; } }", "changes the file's state"),
         ("state { int all; } rules { work -> all++; } upon (work(round)) { }", "must see every `work`"),
         ("upon (work(round)) { rules { work(_) -> log(round); } }", "also goes to instances with other keys"),
         (
             "events { next(n); } foreach (round) { rules { work -> emit next(round + 1); next(round) -> log(round); } }",
-            "sends `next` to instances with other keys",
+            "to instances with other keys",
+        ),
+        (
+            "conditions { systemSide { next(int n) = c { static long count; return count++ == n; } } }
+            foreach (round) { rules { work \\ !next(round) -> violation(); } }",
+            "`static` variables",
         ),
         ("foreach (round) { rules { work -> deny(0); } }", "`deny` would be left out"),
     ];

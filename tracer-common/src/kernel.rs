@@ -13,8 +13,6 @@ pub struct Settings {
     pub codes: u64,
     /// The roles that a process has only while it runs one of the `EXECUTABLES`.
     pub executable_roles: u64,
-    /// One more than the real user id that such a process must have, or zero for any.
-    pub user: u64,
     pub offsets: Offsets,
 }
 
@@ -64,4 +62,18 @@ pub struct Call {
     pub stack: u64,
     pub pid: u32,
     pub function: u32,
+}
+
+/// The last word of a key in `EXECUTABLES` says which of a file's processes have its roles: all, those of a user, or the
+/// one that pltrace has just admitted.
+pub mod audience {
+    pub const ALL: u64 = 0;
+
+    pub const fn user(id: u32) -> u64 {
+        1 << 32 | id as u64
+    }
+
+    pub const fn process(pid: u32) -> u64 {
+        2 << 32 | pid as u64
+    }
 }

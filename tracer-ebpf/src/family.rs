@@ -9,6 +9,7 @@ use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::RawTracePointContext;
 use aya_log_ebpf::warn;
+use pltrace_common::kernel::audience;
 use pltrace_common::record::{EXECUTED, EXITED, FORKED, PATH_BYTES, ProgramRecord};
 
 use crate::ring::{Priority, count_loss, send};
@@ -19,9 +20,9 @@ use crate::task::{Task, current_ids, read};
 #[map]
 static MEMBERS: HashMap<u32, u64> = HashMap::with_max_entries(1 << 16, BPF_F_NO_PREALLOC);
 
-/// By inode and size, the roles of every process that runs a file.
+/// By inode, size and audience, the roles of the processes that run a file.
 #[map]
-static EXECUTABLES: HashMap<[u64; 2], u64> = HashMap::with_max_entries(1024, BPF_F_NO_PREALLOC);
+static EXECUTABLES: HashMap<[u64; 3], u64> = HashMap::with_max_entries(1 << 16, BPF_F_NO_PREALLOC);
 
 /// Zero if the process is no target.
 #[inline(always)]
@@ -82,9 +83,14 @@ fn sched_process_exec(context: RawTracePointContext) -> u32 {
     let inode: u64 = read(read::<u64>(binary + setting!(offsets.binary_file)) + setting!(offsets.file_inode));
     let file = [read(inode + setting!(offsets.inode_number)), read(inode + setting!(offsets.inode_size))];
     // SAFETY: the pointer is to a value in the map.
-    let (before, of_file) = (roles(ids), EXECUTABLES.get_ptr(file).map_or(0, |roles| unsafe { *roles }));
-    let counts = setting!(user) == 0 || setting!(user) == u64::from(bpf_get_current_uid_gid() as u32) + 1;
-    let roles = before & !setting!(executable_roles) | if counts { of_file } else { 0 };
+    let of =
+        |audience| EXECUTABLES.get_ptr([file[0], file[1], audience]).map_or(0, |roles| unsafe { *roles });
+    let (before, process) = (roles(ids), audience::process((ids >> 32) as u32));
+    let (of_user, admitted) = (of(audience::user(bpf_get_current_uid_gid() as u32)), of(process));
+    if admitted != 0 {
+        _ = EXECUTABLES.remove([file[0], file[1], process]);
+    }
+    let roles = before & !setting!(executable_roles) | of(audience::ALL) | of_user | admitted;
     if roles != 0 && ids >> 32 != 0 {
         join(&context, (ids >> 32) as u32, roles);
         let path: u64 = read(binary + setting!(offsets.binary_path));

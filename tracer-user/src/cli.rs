@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, ValueHint};
 use pltrace_monitor::{Share, Time, limits};
+use serde::{Deserialize, Serialize};
 
 use crate::technology::OfferKind;
 
@@ -33,6 +34,19 @@ pub enum Command {
     /// Check recorded traces, or with none, only the spec
     #[command(after_help = EXIT_STATUS)]
     Check(Check),
+    /// Run as a service: watch the programs that a configuration names, as they come and go
+    Serve(Service),
+    /// Run as a service: check the events that other hosts send through NATS
+    Monitor(Service),
+    /// Show what the running services are doing
+    Status {
+        /// Ask only the service that has this configuration
+        #[arg(long, short, value_name = "FILE.yaml")]
+        config: Option<PathBuf>,
+        /// How to write it
+        #[arg(long, default_value = "text")]
+        format: OutputFormat,
+    },
     /// Show where each event is probed, how its values are fetched and what it costs, without attaching
     Explain(Explain),
     /// Show the functions, structs and USDT probes of a program or a library, or the methods and fields of a JVM or a jar
@@ -54,6 +68,19 @@ pub enum Command {
     /// Remove a dead pltrace's probe definitions, once standard input closes
     #[command(hide = true)]
     Sweep { group: String },
+    /// Do one job of a service, which is described on standard input
+    #[command(hide = true)]
+    Work { name: String },
+}
+
+#[derive(Args)]
+pub struct Service {
+    /// The configuration [default: /etc/pltrace/pltrace.yaml, or monitor.yaml there]
+    #[arg(long, short, value_name = "FILE.yaml")]
+    pub config: Option<PathBuf>,
+    /// Only look for mistakes in the configuration and its specs
+    #[arg(long)]
+    pub check: bool,
 }
 
 #[derive(Args)]
@@ -218,9 +245,11 @@ pub enum TraceFormat {
     Monpoly,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Engine {
     /// eBPF for all that the kernel can do, and an agent for the rest
+    #[default]
     Auto,
     /// eBPF alone: nothing is put into the program
     Kernel,
@@ -243,14 +272,14 @@ fn executable(text: &str) -> Result<(Option<String>, PathBuf), String> {
     }
 }
 
-fn duration(text: &str) -> Result<Time, String> {
+pub fn duration(text: &str) -> Result<Time, String> {
     let duration = Time::parse(text.as_bytes()).or_else(|| Time::parse_duration(text));
     duration
         .filter(|duration| duration.nanos >= 0)
         .ok_or_else(|| "expected a duration, such as 500ms, 30s, 5m or 2h".into())
 }
 
-fn share(text: &str) -> Result<Share, String> {
+pub fn share(text: &str) -> Result<Share, String> {
     let every = text
         .split_once('/')
         .filter(|(one, _)| one.trim() == "1")

@@ -32,6 +32,11 @@ pub fn now() -> Time {
     from_host_monotonic(host_monotonic() as u64)
 }
 
+/// The clock that hosts agree on. Unlike [`now`], it can step.
+pub fn wall() -> Time {
+    Time::from_nanos(read(ClockId::CLOCK_REALTIME))
+}
+
 pub fn from_host_monotonic(nanos: u64) -> Time {
     Time::from_nanos(nanos as i64 + *UNIX_OFFSET)
 }

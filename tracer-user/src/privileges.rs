@@ -1,8 +1,10 @@
 //! The rights that pltrace needs, and those that it hands on.
 
 use std::ffi::CString;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::{Gid, Uid, User, getgrouplist};
 
 use crate::cli::{Engine, Live};
@@ -35,6 +37,29 @@ pub fn require() -> Result<()> {
         bail!(
             "permission denied: probing as another user than root also needs CAP_DAC_OVERRIDE; run pltrace with sudo"
         );
+    }
+    Ok(())
+}
+
+/// Fails if anyone but root and this user could change what a path leads to.
+pub fn require_guarded(path: &Path, user: u32) -> Result<()> {
+    let path = std::path::absolute(path)?;
+    for part in path.ancestors() {
+        let found = part.symlink_metadata().with_context(|| format!("cannot read {}", part.display()))?;
+        ensure!([0, user].contains(&found.uid()), "{} belongs to another user", part.display());
+        if found.is_symlink() {
+            // A loop would have no metadata.
+            part.metadata().with_context(|| format!("cannot read {}", part.display()))?;
+            require_guarded(&part.with_file_name(part.read_link()?), user)?;
+        } else {
+            // In a sticky folder, others cannot replace what is there already.
+            let is_sticky = part != path && found.mode() & libc::S_ISVTX != 0;
+            ensure!(
+                found.mode() & 0o022 == 0 || is_sticky,
+                "{} can be written by other users",
+                part.display()
+            );
+        }
     }
     Ok(())
 }

@@ -79,6 +79,9 @@ pub trait Source {
     /// waiting, so it leaves out whatever takes a system call and can be done a moment later.
     fn drain(&mut self, lane: &mut Lane, is_hasty: bool) -> Result<Condition>;
 
+    /// Whether it knows of a process as one of its targets.
+    fn covers(&self, pid: u32) -> bool;
+
     /// Whether some patterns are in none of the targets, but may be in programs that those start.
     fn awaits_programs(&self) -> bool {
         false
@@ -208,7 +211,7 @@ fn require_support(technologies: &[Box<dyn Technology>], spec: &Spec, targets: &
         Diagnostic::error(source.span, message).help(help)
     });
     Unresolved::check(spec, unclaimed.chain(boundary::mistakes(spec, targets)).collect())?;
-    if sources().next().is_none() {
+    if sources().next().is_none() && !spec.events().any(|event| event.is_elsewhere) {
         bail!(
             "no event of the spec has a pattern, so there is nothing to probe; give one as in `send(to) = {{ send_mail(to) }}`"
         );

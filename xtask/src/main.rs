@@ -3,6 +3,7 @@
 mod bench;
 mod child;
 mod demo;
+mod dist;
 mod ebpf;
 mod kernels;
 mod test;
@@ -30,6 +31,8 @@ enum Task {
     },
     /// Rebuild the checked-in eBPF object from its sources
     BuildEbpf,
+    /// Build a Debian package, in target/dist
+    Dist,
     /// Measure pltrace beside its peers
     Bench {
         /// Run only these [default: all]
@@ -44,6 +47,7 @@ fn main() -> Result<()> {
         Task::Demo => demo::run(&shell),
         Task::Test { kernels, stress } => test::run(&shell, kernels, stress),
         Task::BuildEbpf => ebpf::build(&shell),
+        Task::Dist => dist::run(&shell),
         Task::Bench { suites } => bench::run(&shell, &suites),
     }
 }

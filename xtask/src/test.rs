@@ -3,9 +3,9 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{demo, ebpf, kernels, tools};
+use crate::{demo, dist, ebpf, kernels, tools};
 
-const PACKAGES: [&str; 17] = [
+const PACKAGES: [&str; 21] = [
     "binutils",
     "lld",
     "dwz",
@@ -23,9 +23,13 @@ const PACKAGES: [&str; 17] = [
     "git",
     "util-linux",
     "mount",
+    "systemd",
+    "iproute2",
+    "openssl",
+    "procps",
 ];
 
-const SERVERS: [&str; 8] = [
+const SERVERS: [&str; 9] = [
     "sqlite3",
     "libsqlite3-0",
     "nginx",
@@ -34,6 +38,7 @@ const SERVERS: [&str; 8] = [
     "tomcat10-common",
     "libtomcat10-java",
     "libh2-java",
+    "nats-server",
 ];
 
 pub fn run(shell: &Shell, on_other_kernels: bool, is_stress: bool) -> Result<()> {
@@ -58,6 +63,9 @@ pub fn run(shell: &Shell, on_other_kernels: bool, is_stress: bool) -> Result<()>
         Err(error) => eprintln!("The tests on Java cannot run: {error:#}"),
     }
     lint(shell)?;
+    cmd!(shell, "cargo test --workspace --locked --no-run").run()?;
+    let target = shell.var_os("CARGO_TARGET_DIR").map_or(shell.current_dir().join("target"), Into::into);
+    shell.set_var("PLTRACE_PACKAGE", dist::package(shell, &target.join("debug/pltrace"), "target/tmp")?);
     cmd!(shell, "cargo test --workspace --locked --no-fail-fast").run()?;
     install_from_git(shell)
 }
@@ -85,7 +93,7 @@ fn lint(shell: &Shell) -> Result<()> {
     cmd!(shell, "clang-format --dry-run --Werror tests/targets/target.h tests/matrix/other.h {sources...}")
         .run()?;
     cmd!(shell, "clang-tidy --quiet {again...} -- -Itests/targets").ignore_stderr().run()?;
-    Ok(cmd!(shell, "shellcheck .ci/run xtask/kernels/init.sh").run()?)
+    Ok(cmd!(shell, "shellcheck .ci/run xtask/kernels/init.sh tests/live/service/boot.sh packaging/postinst packaging/prerm packaging/postrm").run()?)
 }
 
 /// Installs the last commit as a user would, with no eBPF toolchain, and does the main job with it.

@@ -54,6 +54,7 @@ impl<'a> Checker<'a> {
             parameters.iter().cloned().map(|(name, value_type)| Parameter { name, value_type, field: None });
         let parameters = parameters.collect();
         self.model.events.push(EventType {
+            is_elsewhere: false,
             id,
             name,
             span,

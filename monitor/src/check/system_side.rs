@@ -147,6 +147,7 @@ impl Checker<'_> {
             .filter(|_| matches!(body, CallBody::Block { .. }))
             .map_or(span, |&name| name);
         let call = Call {
+            is_elsewhere: false,
             span,
             label,
             body,

@@ -3,6 +3,7 @@
 //! An entry is a mark, then a word for each of its first arguments, then the time and the ids if any entry has had them.
 
 use pltrace_evaluator::{Time, Value};
+use serde::{Deserialize, Serialize};
 
 use super::rows::Row;
 use crate::compile::Program;
@@ -16,6 +17,7 @@ const PACKED: usize = 2;
 const INDEX_SHIFT: usize = SHAPE_BITS + PACKED;
 
 /// A ring for each row. It is stored by position in the ring, so rows with few events cost little.
+#[derive(Serialize, Deserialize)]
 pub(super) struct History {
     /// The most arguments that an entry has.
     width: usize,
@@ -27,7 +29,7 @@ pub(super) struct History {
     layers: [Layer; DEPTH],
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Layer {
     words: Vec<u64>,
     /// Those that are not in words. It grows only when there is one.

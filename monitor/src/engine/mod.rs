@@ -1,5 +1,6 @@
 //! Runs a [`Program`]: takes each event through the scopes, then what it emitted, and fires the clocks.
 
+mod disorder;
 mod group;
 mod guess;
 mod hashing;
@@ -15,6 +16,8 @@ mod slices;
 mod slots;
 mod table;
 mod timers;
+
+use std::sync::{Arc, OnceLock};
 
 use pltrace_evaluator::{Time, Unreadable, Value};
 use smallvec::SmallVec;
@@ -38,8 +41,14 @@ pub(crate) struct Engine {
     /// Emitted and clock events since the last input.
     cascade: u64,
     cascade_limit: u64,
+    pub is_next_unordered: bool,
+    reach: OnceLock<Arc<disorder::Reach>>,
     pub run: Run,
 }
+
+/// What [`Engine::state`] gave.
+#[derive(serde::Deserialize)]
+pub(crate) struct State(Scopes, Run);
 
 impl Engine {
     pub fn new(spec: &Spec, options: &Options, observer: &mut dyn Observer) -> Self {
@@ -49,7 +58,16 @@ impl Engine {
         run.max_instances = options.max_instances;
         let scopes =
             Scopes::new(&mut Context { spec, program: &program, run: &mut run, observer }, options.indexing);
-        Self { spec: spec.clone(), program, scopes, cascade: 0, cascade_limit: 0, run }
+        Self {
+            spec: spec.clone(),
+            program,
+            scopes,
+            cascade: 0,
+            cascade_limit: 0,
+            is_next_unordered: false,
+            reach: OnceLock::new(),
+            run,
+        }
     }
 
     pub fn spec(&self) -> &Spec {
@@ -65,7 +83,10 @@ impl Engine {
         match *input {
             Input::Event(event) => {
                 self.run.count(event.id);
-                return self.deliver(&event, observer);
+                return match self.is_next_unordered {
+                    true => self.deliver_unordered(&event, observer),
+                    false => self.deliver(&event, observer),
+                };
             }
             Input::Undeclared(_) => self.run.index += 1,
             Input::Time(_) => {}
@@ -115,6 +136,13 @@ impl Engine {
         self.follow_up(event.stamp, observer)
     }
 
+    #[cold]
+    fn deliver_unordered(&mut self, event: &Event, observer: &mut dyn Observer) -> Result<(), LimitExceeded> {
+        (self.cascade, self.is_next_unordered) = (0, false);
+        self.deliver_one(&Occurrence { is_doubtful: true, ..event.into() }, observer);
+        self.follow_up(event.stamp, observer).map(|()| self.doubt_changes(event.id, event.arguments))
+    }
+
     #[inline(never)]
     fn deliver_one(&mut self, occurrence: &Occurrence, observer: &mut dyn Observer) {
         let mut context = Context { spec: &self.spec, program: &self.program, run: &mut self.run, observer };
@@ -146,7 +174,7 @@ impl Engine {
     #[inline(always)]
     fn next_emitted(&mut self, was_doubtful: bool) -> Result<Option<Emitted>, LimitExceeded> {
         // Had nothing been lost, whatever that event started or changed might not have happened.
-        if was_doubtful && self.run.unsure_serial > 0 {
+        if was_doubtful && !self.run.is_sure() {
             self.run.mark_gap();
         }
         self.check_instances()?;
@@ -214,6 +242,17 @@ impl Engine {
         let stamp = Stamp { time: due.at, ..Stamp::default() };
         self.deliver_one(&Occurrence { id, arguments: &keys, stamp, is_doubtful: false }, observer);
         self.follow_up(stamp, observer)
+    }
+
+    pub fn state(&self) -> impl serde::Serialize {
+        (&self.scopes, &self.run)
+    }
+
+    pub fn set_state(&mut self, state: State) {
+        let max_instances = self.run.max_instances;
+        State(self.scopes, self.run) = state;
+        self.run.max_instances = max_instances;
+        self.scopes.reindex();
     }
 
     pub fn visit_state(&self, visit: &mut dyn FnMut(&Value)) {

@@ -24,6 +24,9 @@ struct Rest {
     stamp: Stamp,
     index: u64,
     cascade: (u64, u64),
+    /// The first event, if it may be out of order.
+    unordered: Option<Box<Emitted>>,
+    is_first: bool,
 }
 
 impl Pending {
@@ -41,11 +44,14 @@ impl Engine {
     ) -> Result<Option<Pending>, LimitExceeded> {
         self.advance(event.stamp.time, observer)?;
         self.run.count(event.id);
-        let first = Emitted { id: event.id, arguments: event.arguments.into(), is_doubtful: false };
+        let is_doubtful = std::mem::take(&mut self.is_next_unordered);
+        let first = || Emitted { id: event.id, arguments: event.arguments.into(), is_doubtful };
         let (delivery, emitted) = Default::default();
         self.go_on(
             Rest {
-                event: first,
+                event: first(),
+                unordered: is_doubtful.then(|| first().into()),
+                is_first: true,
                 delivery,
                 emitted,
                 stamp: event.stamp,
@@ -95,7 +101,10 @@ impl Engine {
                 self.run.pending.insert(rest.index);
                 return Ok(Some(Pending { paused, rest }));
             }
-            let Some(next) = self.next_emitted(is_doubtful)? else { return Ok(None) };
+            let Some(next) = self.next_emitted(!std::mem::take(&mut rest.is_first) && is_doubtful)? else {
+                rest.unordered.into_iter().for_each(|first| self.doubt_changes(first.id, &first.arguments));
+                return Ok(None);
+            };
             (rest.event, rest.delivery) = (next, Delivery::default());
         }
     }

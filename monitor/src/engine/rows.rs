@@ -1,6 +1,7 @@
 //! Instances as rows of one flat array, and keys as views of values.
 
 use pltrace_evaluator::Value;
+use serde::{Deserialize, Serialize};
 
 use crate::limits;
 use crate::model::{KeyPattern, KeySet};
@@ -54,7 +55,7 @@ impl<'a> Key<'a> {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Header {
     /// Orders rows by age. Zero marks a free row.
     pub serial: u64,
@@ -63,6 +64,7 @@ pub(super) struct Header {
     pub bound: KeySet,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Rows {
     /// Being narrow, it cannot overflow with a row, and that saves checks.
     width: u32,

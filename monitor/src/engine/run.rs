@@ -4,15 +4,17 @@ use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::sync::Arc;
 
 use pltrace_evaluator::{Code, Effect, Evaluator, Fault, Outcome, Progress, Time, Unreadable, Value};
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use super::disorder::Disorder;
 use super::history::Entry;
 use super::host::{Finding, Occurrence, Results, RuleHost, Store};
 use super::timers::Timers;
 use crate::compile::{CompiledRule, Program};
 use crate::{Action, Answer, EventId, Log, Observer, PastEvent, Question, Spec, Stamp, Violation};
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Run {
     pub now: Time,
     pub index: u64,
@@ -27,6 +29,7 @@ pub(crate) struct Run {
     pub faults: u64,
     /// Rows of every kind, including the file's own.
     pub instances: usize,
+    #[serde(skip)]
     pub(super) max_instances: usize,
     /// There are, or one event reached, more instances than allowed.
     pub(super) is_overrun: bool,
@@ -35,18 +38,25 @@ pub(crate) struct Run {
     pub(super) last_serial: u64,
     /// Instances up to this serial may have missed an event.
     pub(super) unsure_serial: u64,
+    pub(super) disorder: Disorder,
+    #[serde(skip)]
     pub(super) emitted: VecDeque<Emitted>,
     /// The indexes of the events that have been put aside.
+    #[serde(skip)]
     pub(super) pending: BTreeSet<u64>,
     /// While one of those goes on, the index of the latest event.
     pub(super) overtaken_by: u64,
     /// From a recording, for the next questions.
+    #[serde(skip)]
     pub(super) answers: VecDeque<Answer>,
     /// The index when they were recorded. They are for the event after that.
     answered_at: u64,
     pub(super) timers: Timers,
+    #[serde(skip)]
     pub(super) results: Results,
+    #[serde(skip)]
     pub(super) evaluator: Evaluator,
+    #[serde(skip)]
     warned: HashSet<(Arc<str>, Fault)>,
 }
 
@@ -116,6 +126,16 @@ impl Run {
     /// From here on, no instance that already exists is sure to have seen all of its events.
     pub(super) fn mark_gap(&mut self) {
         self.unsure_serial = self.last_serial;
+    }
+
+    /// No event has been missed, and none may have been out of order.
+    pub(super) fn is_sure(&self) -> bool {
+        self.unsure_serial == 0 && self.disorder.is_empty()
+    }
+
+    /// The serial up to which an instance with these keys may have missed an event, or had two in the wrong order.
+    pub(super) fn unsure_serial_of(&self, scope: usize, keys: &[Value]) -> u64 {
+        self.unsure_serial.max(self.disorder.unsure_serial(scope, keys))
     }
 
     #[inline(always)]

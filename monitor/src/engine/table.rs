@@ -1,6 +1,7 @@
 //! A scope's instances, found by whichever strategy the monitor was given.
 
 use pltrace_evaluator::Value;
+use serde::{Deserialize, Serialize};
 
 use super::history::History;
 use super::index::Index;
@@ -9,6 +10,7 @@ use crate::Indexing;
 use crate::compile::{Facts, Lane, Lookup};
 use crate::model::KeySet;
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Table {
     pub rows: Rows,
     pub history: History,
@@ -16,6 +18,7 @@ pub(super) struct Table {
     /// Rows can rest from the groups that it was made with, so only later ones serve other lookups.
     planned_groups: usize,
     /// The plain strategy leaves it empty, and looks at every row.
+    #[serde(skip)]
     pub index: Index,
     is_plain: bool,
 }
@@ -34,6 +37,15 @@ impl Table {
         };
         groups.iter().for_each(|&keys| _ = table.add_group(keys));
         table
+    }
+
+    /// A checkpoint has no index, since each monitor seeds its own hashes.
+    pub fn reindex(&mut self) {
+        if !self.is_plain {
+            self.index.facts = vec![Facts::NONE; self.rows.end() as usize];
+            self.rows.live().for_each(|row| self.index.insert(&self.rows, row));
+            self.groups.iter().for_each(|&keys| self.index.add_group(&self.rows, keys));
+        }
     }
 
     fn add_group(&mut self, keys: KeySet) -> usize {

@@ -4,12 +4,13 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
 use pltrace_evaluator::{Time, Value};
+use serde::{Deserialize, Serialize};
 
 use super::rows::{Row, Rows};
 use crate::compile::Layout;
 
 /// A deadline as it was when it was queued. The fields' order is the order of delivery.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Due {
     pub at: Time,
     pub scope: u32,
@@ -28,7 +29,7 @@ impl Due {
 }
 
 /// Nothing is taken out when a clock stops; such entries are skipped when due, or pruned when they pile up.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Timers {
     /// Deadlines mostly come in order, and then need no heap.
     in_order: VecDeque<Due>,

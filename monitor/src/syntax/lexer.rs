@@ -36,6 +36,11 @@ pub(super) struct Token<'a> {
     pub starts_line: bool,
 }
 
+/// The text of each token, with whether a space or a comment comes before it.
+pub(crate) fn words(text: &str) -> impl Iterator<Item = (&str, bool)> {
+    tokenize(text, Span::default()).into_iter().map(|token| (token.text, token.after_space))
+}
+
 /// The tokens of `text`, which begins at `origin`. The last is always [`Kind::End`].
 pub(super) fn tokenize(text: &str, origin: Span) -> Vec<Token<'_>> {
     let mut tokens = Vec::new();

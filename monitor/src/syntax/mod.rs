@@ -11,3 +11,4 @@ mod patterns;
 mod statements;
 
 pub(crate) use files::{Parsed, parse, read_spec_file};
+pub(crate) use lexer::words;

@@ -65,9 +65,9 @@ impl<'a> Line<'a> {
 }
 
 impl Parser {
-    /// Reads a recording's first line, if the trace is one.
+    /// Reads a recording's first line, if the trace is one, and samples the spec as that was.
     pub fn new<R: Read>(
-        spec: &Spec,
+        spec: &mut Spec,
         options: &TraceOptions,
         lines: &mut Lines<R>,
     ) -> Result<Self, TraceError> {
@@ -96,6 +96,9 @@ impl Parser {
                     "this recording has format version {version}; a newer pltrace wrote it"
                 )));
             }
+            if let Some(sample) = &mark.sample {
+                *spec = sample.apply_to(spec).map_err(|reason| lines.malformed(reason))?;
+            }
             let recording = Some(Recording { joined_late: mark.joined_late, ending: None });
             reader = Reader {
                 event_field: "event".into(),
@@ -110,6 +113,10 @@ impl Parser {
             && !reader.awaits_time
             && !parameters.any(|parameter| reader.is_stamp(parameter));
         Ok(Self { reader, fields: Vec::new(), text: Vec::new() })
+    }
+
+    pub fn is_recording(&self) -> bool {
+        self.reader.recording.is_some()
     }
 
     pub fn joined_late(&self) -> bool {

@@ -105,13 +105,22 @@ enum Parser {
 
 impl<R: Read> Trace<R> {
     pub fn new(spec: &Spec, reader: R, options: &TraceOptions) -> Result<Self, TraceError> {
-        let mut lines = Lines::new(reader)?;
+        let (mut lines, spec) = (Lines::new(reader)?, &mut spec.clone());
         let parser = match options.format {
             Format::JsonLines => Parser::Json(json::Parser::new(spec, options, &mut lines)?),
             Format::Csv => Parser::Csv(csv::Parser::new(options)),
             Format::MonPoly => Parser::MonPoly(monpoly::Parser::default()),
         };
         Ok(Self { lines, names: Names::new(spec), parser, batch: Batch::default(), failure: None })
+    }
+
+    /// The spec to check it with, which is sampled if a recording was.
+    pub fn spec(&self) -> &Spec {
+        &self.names.spec
+    }
+
+    pub(crate) fn is_recording(&self) -> bool {
+        matches!(&self.parser, Parser::Json(parser) if parser.is_recording())
     }
 
     /// Whether this is a recording of a program that was already running. See [`Options::joined_late`].

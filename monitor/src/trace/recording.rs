@@ -1,13 +1,16 @@
 //! Writes recordings: JSON Lines with enough added for a later check to reach the same verdict.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::io::{self, Write};
 
 use pltrace_evaluator::{Object, Process, Time, Unreadable, Value};
 use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
 
-use crate::{Answer, Ending, Event, Input, Spec};
+use crate::partition::Positions;
+use crate::{Answer, Ending, Event, Input, Share, Spec};
 
 /// The format that [`Recorder`] writes.
 pub const RECORDING_VERSION: u64 = 1;
@@ -19,6 +22,48 @@ pub(super) struct Mark {
     pub recording: Option<u64>,
     #[serde(rename = "joinedLate")]
     pub joined_late: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sample: Option<Sample>,
+}
+
+/// What `--sample` kept.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Sample {
+    every: Share,
+    /// By event, the parameter that decided.
+    by: BTreeMap<SmolStr, SmolStr>,
+}
+
+impl Sample {
+    fn of(spec: &Spec) -> Option<Self> {
+        let by = spec
+            .inputs()
+            .filter_map(|event| Some((event.name.clone(), event.parameters[event.sample?.0].name.clone())));
+        Some(Self { every: spec.sample()?, by: by.collect() })
+    }
+
+    /// The spec sampled in the same way, unless what was dropped could then accuse.
+    pub fn apply_to(&self, spec: &Spec) -> Result<Spec, String> {
+        let (used, mut known) =
+            (spec.inputs().filter(|event| spec.uses(event.id) && !event.is_emitted), Positions::new());
+        let refuse = |reason: String| {
+            format!(
+                "it was recorded with --sample 1/{}, which does not suit this spec: {reason}",
+                self.every.0
+            )
+        };
+        for event in used {
+            let position = |key: &SmolStr| {
+                let found = event.parameters.iter().position(|parameter| parameter.name == *key);
+                found.ok_or_else(|| refuse(format!("`{}` lacks the key", event.name)))
+            };
+            known.insert(event.id, self.by.get(&event.name).map(position).transpose()?);
+        }
+        match known.values().all(Option::is_none) {
+            true => Ok(spec.clone()),
+            false => spec.sampled_by(self.every, &known).map_err(|mistake| refuse(mistake.message)),
+        }
+    }
 }
 
 /// A value that JSON has no type for.
@@ -81,7 +126,10 @@ pub struct Recorder<W> {
 
 impl<W: Write> Recorder<W> {
     pub fn new(mut writer: W, spec: &Spec, joined_late: bool) -> io::Result<Self> {
-        serde_json::to_writer(&mut writer, &Mark { recording: Some(RECORDING_VERSION), joined_late })?;
+        serde_json::to_writer(
+            &mut writer,
+            &Mark { recording: Some(RECORDING_VERSION), joined_late, sample: Sample::of(spec) },
+        )?;
         writeln!(writer)?;
         Ok(Self { writer, spec: spec.clone() })
     }

@@ -6,7 +6,7 @@ mod cases;
 mod classes;
 mod inspecting;
 mod programs;
-mod systems;
+pub mod systems;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -39,9 +39,9 @@ pub fn homes() -> Option<Vec<PathBuf>> {
 }
 
 /// A JDK, and a folder with the classes that it has compiled.
-struct Java {
+pub struct Java {
     version: u32,
-    scratch: Scratch,
+    pub scratch: Scratch,
 }
 
 impl Java {
@@ -50,18 +50,33 @@ impl Java {
     }
 
     /// With one of `tests/java/targets`.
-    fn with_target(version: u32, name: &str) -> Self {
+    pub fn with_target(version: u32, name: &str) -> Self {
         Self::new(version).compile(&[&project(&format!("tests/java/targets/{name}.java"))])
     }
 
     /// With a class `Main` that has these members.
-    fn with_main(version: u32, members: &str) -> Self {
+    pub fn with_main(version: u32, members: &str) -> Self {
         let java = Self::new(version);
         let source = java.scratch.write("Main.java", format!("public class Main {{ {members} }}"));
         java.compile(&[&source])
     }
 
-    fn tool(&self, name: &str) -> PathBuf {
+    /// For a test whose targets are all the processes of `java`.
+    pub fn with_own_launcher(self) -> Self {
+        let launcher = self.tool("java").canonicalize().unwrap();
+        let home = launcher.ancestors().nth(2).unwrap().display();
+        self.scratch.shell(&format!(
+            "mkdir -p jdk/bin; cp '{home}/bin/java' jdk/bin; ln -s '{home}/lib' '{home}/conf' jdk"
+        ));
+        self
+    }
+
+    pub fn tool(&self, name: &str) -> PathBuf {
+        if let own = self.scratch.path("jdk/bin").join(name)
+            && own.exists()
+        {
+            return own;
+        }
         let homes = homes().expect("PLTRACE_JDKS lists the JDKs");
         homes[VERSIONS.iter().position(|&version| version == self.version).unwrap()].join("bin").join(name)
     }
@@ -79,7 +94,7 @@ impl Java {
     }
 
     /// Every class is verified, the JDK's too, and every use of JNI is checked.
-    fn arguments(&self, words: &str) -> Vec<String> {
+    pub fn arguments(&self, words: &str) -> Vec<String> {
         let strict = "-XX:+UnlockDiagnosticVMOptions -XX:+BytecodeVerificationLocal -Dfile.encoding=UTF-8 -Dstdout.encoding=UTF-8 -cp";
         let (java, classes) =
             (self.tool("java").display().to_string(), self.scratch.path("").display().to_string());
@@ -102,7 +117,7 @@ impl Java {
     }
 
     /// Waits until the program says that it is ready.
-    fn start(&self, words: &str) -> Process {
+    pub fn start(&self, words: &str) -> Process {
         Process::when_ready(&mut self.command(words))
     }
 

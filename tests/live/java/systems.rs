@@ -1,6 +1,6 @@
 //! The example systems, each with a Java and a C component under one spec.
 
-use std::path::Path;
+use std::path::PathBuf;
 use std::process::Command;
 
 use libtest_mimic::Trial;
@@ -35,56 +35,76 @@ fn mixed([first, second]: [&str; 2]) -> Vec<String> {
     (0..ROUNDS).map(|_| String::from_iter([first, second].into_iter().filter(|_| random.bool()))).collect()
 }
 
-fn start_spooler(spool: &Path, sender: &Path) -> Process {
-    let queue = spool.join("queue");
-    nix::unistd::mkfifo(&queue, nix::sys::stat::Mode::S_IRWXU).unwrap();
-    Process::start(
-        Command::new("xargs")
-            .args(["--no-run-if-empty", "--max-args=1", "--max-procs=4", "--delimiter=\\n", "--arg-file"])
-            .arg(queue)
-            .arg(sender),
-    )
+pub struct MailSystem {
+    pub front: Process,
+    pub sender: PathBuf,
+    _spooler: Process,
+    pub java: Java,
+}
+
+impl MailSystem {
+    /// Each of the two makes a command that runs a program on its host.
+    pub fn start(of_front: impl Fn(&str) -> Command, of_senders: impl Fn(&str) -> Command) -> Self {
+        let java = Java::new(17)
+            .with_own_launcher()
+            .compile(&[&project("examples/mail/FrontEnd.java"), &project("examples/mail/Blocklist.java")]);
+        let (spool, sender) =
+            (java.scratch.path(""), java.scratch.compile(&project("examples/mail/sender.c"), "gcc -g -O2"));
+        let (queue, classes) = (
+            spool.join("queue"),
+            std::env::join_paths([&spool, &unpacked("usr/share/java/h2.jar")]).unwrap(),
+        );
+        nix::unistd::mkfifo(&queue, nix::sys::stat::Mode::S_IRWXU).unwrap();
+        let options = ["--no-run-if-empty", "--max-args=1", "--max-procs=4", "--delimiter=\\n", "--arg-file"];
+        let (_spooler, arguments) = (
+            Process::start(of_senders("xargs").args(options).arg(queue).arg(&sender)),
+            java.arguments("-cp"),
+        );
+        let front = Process::when_ready(
+            of_front(&arguments[0]).args(&arguments[1..]).arg(classes).arg("FrontEnd").arg(&spool),
+        );
+        Self { front, sender, _spooler, java }
+    }
+
+    /// The switches of so many rounds, and what they cause, by mailing.
+    pub fn faults(rounds: usize, first_mailing: u64) -> (Vec<String>, Vec<(u64, &'static str)>) {
+        let faults = [
+            ("block-late", "mailed eve@example.com, who is in the blocklist"),
+            ("lose-one", "6 recipients were released, but 5 mails were sent"),
+        ];
+        let rounds = mixed(faults.map(|(switch, _)| switch))[..rounds].to_vec();
+        let planted = rounds.iter().zip(first_mailing..).flat_map(|(switches, mailing)| {
+            faults
+                .into_iter()
+                .filter(|(switch, _)| switches.contains(switch))
+                .map(move |(_, message)| (mailing, message))
+        });
+        (rounds.clone(), planted.collect())
+    }
 }
 
 fn the_mail_system_shows_exactly_its_faults() {
-    let java = Java::new(17)
-        .compile(&[&project("examples/mail/FrontEnd.java"), &project("examples/mail/Blocklist.java")]);
-    let (spool, sender) =
-        (java.scratch.path(""), java.scratch.compile(&project("examples/mail/sender.c"), "gcc -g -O2"));
-    let (_spooler, classes) = (
-        start_spooler(&spool, &sender),
-        std::env::join_paths([&spool, &unpacked("usr/share/java/h2.jar")]).unwrap(),
-    );
-    let mut front = Process::when_ready(java.command("-cp").arg(classes).arg("FrontEnd").arg(&spool));
+    let MailSystem { front, sender, .. } =
+        &mut MailSystem::start(|program| Command::new(program), |program| Command::new(program));
     let targets = [
         format!("--pid=front={}", front.pid()),
         format!("--exe=sender={}", sender.display()),
         "--user=root".into(),
     ];
 
-    let report = watch("specs/mail.plv", &targets, &mut front, &[""; ROUNDS]);
+    let report = watch("specs/mail.plv", &targets, front, &[""; ROUNDS]);
     assert_eq!(
         (report.status, &report.summary()["counts"]["sending"]),
         (Some(0), &(6 * ROUNDS).into()),
         "{report:?}"
     );
 
-    let rounds = mixed(["block-late", "lose-one"]);
-    let report = watch("specs/mail.plv", &targets, &mut front, &rounds);
-    let planted = rounds.iter().zip(ROUNDS as u64 + 1..).flat_map(|(switches, mailing)| {
-        let faults = [
-            ("block-late", "mailed eve@example.com, who is in the blocklist"),
-            ("lose-one", "6 recipients were released, but 5 mails were sent"),
-        ];
-        faults
-            .into_iter()
-            .filter(|(switch, _)| switches.contains(switch))
-            .map(move |(_, message)| (mailing, message))
-    });
+    let (rounds, planted) = MailSystem::faults(ROUNDS, ROUNDS as u64 + 1);
+    let report = watch("specs/mail.plv", &targets, front, &rounds);
     let violations = report.lines.iter().filter(|line| line["kind"] == "violation");
     let found = violations
         .map(|line| (line["instance"]["mailing"].as_u64().unwrap(), line["message"].as_str().unwrap()));
-    assert_eq!((Vec::from_iter(found), report.messages("warning")), (planted.collect(), vec![]));
+    assert_eq!((Vec::from_iter(found), report.messages("warning")), (planted, vec![]));
 }
 
 fn the_store_shows_exactly_its_faults() {

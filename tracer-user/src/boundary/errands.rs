@@ -8,6 +8,8 @@ use pltrace_monitor::{Answer, Effect, Printable, Question, Stamp, Time, Value};
 use super::workers::Worker;
 use super::{Boundary, Outcome, Waiting};
 use crate::clock;
+use crate::hosts::Request;
+use crate::pool::TOO_LATE;
 
 /// A call that the monitor cannot put aside is looked at this often.
 const NAP: Duration = Duration::from_micros(50);
@@ -17,9 +19,9 @@ const DEADLOCK_NANOS: i64 = 10_000_000;
 const DEADLOCKED: &str = "it took longer than the time limit, perhaps waiting for a lock of a thread whose own event must come after it";
 
 pub struct Errand {
-    call: u32,
-    arguments: Vec<Value>,
-    pid: u32,
+    pub call: u32,
+    pub arguments: Vec<Value>,
+    pub stamp: Stamp,
     start: Option<Time>,
     caller: Caller,
     /// A thread waits for an event that must come after this call.
@@ -32,6 +34,7 @@ enum Caller {
     OwnThread,
     Servant(Box<dyn Waiting>),
     Worker(Box<Worker>),
+    OtherHost(Request),
 }
 
 impl Errand {
@@ -39,7 +42,7 @@ impl Errand {
         Self {
             call,
             arguments: arguments.into(),
-            pid: stamp.pid,
+            stamp,
             start: None,
             caller: Caller::Wanted,
             holds_others_up: false,
@@ -54,9 +57,23 @@ impl Boundary {
         errand: &mut Errand,
         thread: &mut Option<Box<dyn Waiting>>,
     ) -> Option<Option<Value>> {
-        if let Some(outcome) = thread.as_mut().and_then(|thread| thread.take_answer(errand.call)) {
-            return Some(self.admit(errand.call, outcome));
-        }
+        let taken = thread.as_mut().and_then(|thread| thread.take_answer(errand.call));
+        let known = taken.or_else(|| {
+            self.remote
+                .as_mut()
+                .filter(|_| errand.start.is_none())
+                .and_then(|remote| remote.recall(errand, thread.as_deref()))
+        });
+        let outcome = known.or_else(|| {
+            let outcome = self.attempt(errand, thread)?;
+            self.remote.iter_mut().for_each(|remote| remote.remember(errand, &outcome));
+            Some(outcome)
+        })?;
+        Some(self.admit(errand.call, outcome))
+    }
+
+    /// The same, without judging the outcome.
+    pub fn attempt(&mut self, errand: &mut Errand, thread: &mut Option<Box<dyn Waiting>>) -> Option<Outcome> {
         let now = clock::now();
         let start = *errand.start.get_or_insert(now);
         let started = if let Caller::Wanted = errand.caller { self.start(errand, thread) } else { Ok(()) };
@@ -66,6 +83,7 @@ impl Boundary {
             (_, Caller::OwnThread) => thread.as_mut().and_then(|thread| thread.poll()),
             (_, Caller::Servant(servant)) => servant.poll(),
             (_, Caller::Worker(worker)) => worker.poll(),
+            (_, Caller::OtherHost(request)) => request.poll(),
         };
         let is_suspected = errand.holds_others_up && self.deadlocking.contains(&errand.call);
         let patience =
@@ -93,9 +111,9 @@ impl Boundary {
         let has_failed = outcome.as_ref().is_none_or(|(result, _)| result.is_err());
         if has_failed && errand.holds_others_up && now.nanos - start.nanos > patience / 2 {
             self.deadlocking.insert(errand.call);
-            return Some(self.admit(errand.call, (Err(anyhow!(DEADLOCKED)), 0)));
+            return Some((Err(anyhow!(DEADLOCKED)), 0));
         }
-        Some(self.admit(errand.call, outcome.unwrap_or_else(|| (Err(anyhow!(lateness)), 0))))
+        Some(outcome.unwrap_or_else(|| (Err(anyhow!(lateness)), 0)))
     }
 
     /// Notes a failure, which a result of the wrong type is too.
@@ -139,6 +157,13 @@ impl Boundary {
             errand.caller = Caller::OwnThread;
             return thread.start(call, arguments);
         }
+        // A question is about the moment of its event, which is over once the thread has left.
+        let has_left = thread.as_ref().is_some_and(|thread| thread.is_gone());
+        ensure!(!has_left || self.spec.call(call).result.is_none(), TOO_LATE);
+        if let Some(remote) = &self.remote {
+            errand.caller = Caller::OtherHost(remote.call(errand)?);
+            return Ok(());
+        }
         self.servants.extend(self.late_servants.extract_if(.., |servant| servant.poll().is_some()));
         for gone in Vec::from_iter(self.servants.extract_if(.., |servant| servant.is_gone())) {
             let calls = self.spec.interventions().iter().filter_map(|intervention| {
@@ -150,12 +175,13 @@ impl Boundary {
         let of_object = arguments.iter().find_map(|value| {
             if let Value::Object(object) = value { Some(object.process.pid) } else { None }
         });
-        let required = of_object.or(Some(errand.pid).filter(|&pid| pid != 0 && side.component.is_none()));
+        let required =
+            of_object.or(Some(errand.stamp.pid).filter(|&pid| pid != 0 && side.component.is_none()));
         let able =
             self.servants.iter().enumerate().filter(|(_, servant)| {
                 servant.can_make(call) && required.is_none_or(|pid| servant.pid() == pid)
             });
-        let Some((position, _)) = able.max_by_key(|(_, servant)| servant.pid() == errand.pid) else {
+        let Some((position, _)) = able.max_by_key(|(_, servant)| servant.pid() == errand.stamp.pid) else {
             ensure!(!self.orphaned.contains(&call), "its component has ended");
             return Ok(());
         };

@@ -10,12 +10,14 @@ mod workers;
 use std::collections::{HashSet, VecDeque};
 
 use anyhow::{Result, anyhow};
-use pltrace_monitor::{Action, Answer, Effect, Spec, Time, Value};
+use pltrace_monitor::{Action, Answer, Effect, Spec, Stamp, Time, Value};
 
 use self::commands::Commands;
+pub use self::commands::signal;
 pub use self::errands::Errand;
-pub use self::placement::{Placement, mistakes};
+pub use self::placement::{Placement, mistakes, mistakes_of_all};
 use self::workers::Workers;
+use crate::hosts::Remote;
 use crate::pool::Pools;
 use crate::privileges::Identity;
 
@@ -38,6 +40,11 @@ pub trait Waiting {
     /// The outcome of a call that it has made on its shortcut.
     fn take_answer(&mut self, _call: u32) -> Option<Outcome> {
         None
+    }
+
+    /// Its shortcut has carried out a `deny` or a `throw`.
+    fn has_enforced(&self) -> bool {
+        false
     }
 
     /// Notes a `deny`, `throw` or `suspend`, which takes effect when it is released.
@@ -76,12 +83,19 @@ pub struct Boundary {
     pub commands: Commands,
     /// Present if there is a recording: the outcomes that it has yet to get.
     pub answers: Option<Vec<Answer>>,
+    /// Present if the programs are on other hosts.
+    pub remote: Option<Box<Remote>>,
 }
 
 impl Boundary {
     /// Compiles the monitor-side blocks.
     pub fn new(spec: &Spec, run_as: Option<Identity>, pools: &Pools) -> Result<Self> {
-        Ok(Self {
+        let workers = Workers::compile(spec, run_as.as_ref(), pools)?;
+        Ok(Self { workers, commands: Commands::new(run_as), ..Self::system_side(spec, pools) })
+    }
+
+    pub fn system_side(spec: &Spec, pools: &Pools) -> Self {
+        Self {
             spec: spec.clone(),
             patience: pools.patience,
             waiting: None,
@@ -90,23 +104,34 @@ impl Boundary {
             late_servants: Vec::new(),
             orphaned: HashSet::new(),
             deadlocking: HashSet::new(),
-            workers: Workers::compile(spec, run_as.as_ref(), pools)?,
+            workers: None,
+            remote: None,
             failures: Vec::new(),
             answers: pools.is_recorded.then(Vec::new),
-            commands: Commands::new(run_as),
-        })
+            commands: Commands::new(None),
+        }
     }
 
     pub fn act(&mut self, &Action { effect, arguments, stamp, .. }: &Action) {
         let outcome = match (effect, &mut self.waiting) {
             (Effect::Call(call), _) => return self.errands.push_back(Errand::new(call, arguments, stamp)),
-            (Effect::Signal, _) => commands::signal(&arguments[0], stamp),
-            (Effect::Exec, _) => self.commands.start(arguments),
+            (Effect::Signal | Effect::Exec, _) => self.perform(effect, arguments, stamp),
             (_, Some(thread)) => thread.enforce(effect, arguments),
             (_, None) => Err(anyhow!("no thread waits for it")),
         };
         let name = || format!("{effect:?}").to_lowercase();
         self.failures
             .extend(outcome.err().map(|error| format!("`{}` could not be carried out: {error:#}", name())));
+    }
+
+    fn perform(&mut self, effect: Effect, arguments: &[Value], stamp: Stamp) -> Result<()> {
+        let is_new =
+            self.remote.as_mut().map_or(Ok(true), |remote| remote.may_perform(effect, arguments, stamp))?;
+        match (effect, &self.remote) {
+            _ if !is_new => Ok(()),
+            (Effect::Exec, _) => self.commands.start(arguments),
+            (_, Some(remote)) => remote.signal(&arguments[0], stamp),
+            (_, None) => signal(&arguments[0], stamp),
+        }
     }
 }

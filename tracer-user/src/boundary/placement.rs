@@ -24,13 +24,18 @@ impl<'s> Placement<'s> {
         let mut all = BTreeMap::new();
         for Intervention { effect, causes, .. } in spec.interventions() {
             if let &Effect::Call(number) = effect
-                && let call @ Call { side: Some(side), .. } = spec.call(number)
+                && let call @ Call { side: Some(side), is_elsewhere: false, .. } = spec.call(number)
             {
                 let causes = causes
                     .iter()
                     .map(|&cause| spec.event_type(cause))
-                    .filter(|event| !event.is_declared || !event.sources.is_empty());
-                all.insert(number, Self { number, call, side, causes: causes.collect(), spec });
+                    .filter(|event| !event.is_declared || !event.sources.is_empty() || event.is_elsewhere);
+                // Without a component, it runs where its event does.
+                let (here, elsewhere): (Vec<_>, Vec<_>) =
+                    causes.partition(|event| !event.is_elsewhere || side.component.is_some());
+                if !here.is_empty() || elsewhere.is_empty() {
+                    all.insert(number, Self { number, call, side, causes: here, spec });
+                }
             }
         }
         all.into_values().collect()
@@ -87,38 +92,52 @@ impl<'s> Placement<'s> {
 
 /// Those that show only when a spec is to run live.
 pub fn mistakes(spec: &Spec, targets: &[Target]) -> Vec<Diagnostic> {
-    let is_open_to_all = targets.iter().any(|target| target.process.is_none() && target.user.is_none());
+    let is_open_to_all = targets.iter().any(|target| target.process.is_none() && target.admission.is_open());
+    let unplayed = Placement::all(spec).into_iter().filter_map(|placement| {
+        let is_unplayed =
+            !targets.is_empty() && placement.roles(targets) == 0 && !placement.causes.is_empty();
+        let name = placement.side.component.as_ref().filter(|_| is_unplayed)?;
+        let error = Diagnostic::error(placement.call.span, format!("no target plays the component `{name}`"));
+        Some(error.help(format!("add `--pid {name}=PID` or `--exe {name}=PATH`")))
+    });
+    let mut mistakes = Vec::from_iter(unplayed.chain(mistakes_of_all(spec, is_open_to_all)));
+    mistakes.sort_by_key(|mistake| mistake.span);
+    mistakes.dedup_by_key(|mistake| mistake.span);
+    mistakes
+}
+
+/// Those that do not depend on the targets, but for whether any local user can start one.
+pub fn mistakes_of_all(spec: &Spec, is_open_to_all: bool) -> Vec<Diagnostic> {
     let needs_user = |span, what: &str| {
-        let error = Diagnostic::error(
-            span,
-            format!("any local user could set off {what}, by starting the program of --exe"),
-        );
-        is_open_to_all.then(|| error.help("say whose processes count, with --user"))
+        let error =
+            Diagnostic::error(span, format!("any local user could set off {what}, by starting the program"));
+        is_open_to_all
+            .then(|| error.help("say whose processes count, with --user, or with `user` in a configuration"))
     };
-    let of_action =
-        |Intervention { span, effect, arguments, .. }: &Intervention| match (effect, &arguments[..]) {
+    let of_action = |Intervention { span, effect, arguments, causes }: &Intervention| {
+        let mut own = causes
+            .iter()
+            .map(|&cause| spec.event_type(cause))
+            .filter(|cause| !cause.is_declared || !cause.sources.is_empty());
+        match (*effect, &arguments[..]) {
             (Effect::Signal, [Some(name)]) => {
                 Some(Diagnostic::error(*span, signal_named(name).err()?.to_string()))
             }
             (Effect::Exec, _) => needs_user(*span, "`exec`"),
+            (Effect::Call(call), _) => match spec.call(call) {
+                call @ Call { side: None, .. } if call.has_statics(spec.sources()) => {
+                    let message = "a monitor-side block runs in any of several workers, so its `static` variables would not last";
+                    Some(Diagnostic::error(call.label, message).help("keep them in `state`"))
+                }
+                Call { side: Some(SystemSide { component: component @ Some(_), .. }), span, .. }
+                    if own.any(|cause| cause.component != *component) =>
+                {
+                    needs_user(*span, "a call into another component")
+                }
+                _ => None,
+            },
             _ => None,
-        };
-    let of_call = |placement: Placement| match &placement.side.component {
-        Some(name)
-            if !targets.is_empty() && placement.roles(targets) == 0 && !placement.causes.is_empty() =>
-        {
-            let error =
-                Diagnostic::error(placement.call.span, format!("no target plays the component `{name}`"));
-            Some(error.help(format!("add `--pid {name}=PID` or `--exe {name}=PATH`")))
         }
-        own @ Some(_) if placement.causes.iter().any(|cause| cause.component != *own) => {
-            needs_user(placement.call.span, "a call into another component")
-        }
-        _ => None,
     };
-    spec.interventions()
-        .iter()
-        .filter_map(of_action)
-        .chain(Placement::all(spec).into_iter().filter_map(of_call))
-        .collect()
+    spec.interventions().iter().filter_map(of_action).collect()
 }

@@ -65,6 +65,10 @@ impl Waiting for Hurried {
         self.report.thread.is_none()
     }
 
+    fn has_enforced(&self) -> bool {
+        self.report.has_enforced
+    }
+
     fn take_answer(&mut self, call: u32) -> Option<Outcome> {
         let position = self.report.answers.iter().position(|&(made, ..)| made == call)?;
         let (_, result, nanos) = self.report.answers.swap_remove(position);

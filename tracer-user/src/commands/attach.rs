@@ -15,19 +15,8 @@ pub fn attach(arguments: &Attach) -> Result<Verdict> {
     arguments.selection.processes.iter().try_for_each(|&(_, pid)| Process::find(pid).map(drop))?;
     privileges::require_for(arguments.live.engine)?;
     let targets = Target::select(&arguments.selection, &spec)?;
-    let is_running = |target: &Target| {
-        target.process.is_some()
-            || Process::all_of(target.files[0].identity).is_ok_and(|pids| !pids.is_empty())
-    };
-    let joined_late = || !arguments.assume_fresh && targets.iter().any(is_running);
-    let mut run = LiveRun::start(
-        technology::all(arguments.live.engine, Identity::to_run_as(&arguments.live)?),
-        &spec,
-        &targets,
-        &arguments.shared,
-        &arguments.live,
-        joined_late,
-    )?;
-    run.show_status();
-    Ok(run.watch(None)?.0)
+    let technologies = technology::all(arguments.live.engine, Identity::to_run_as(&arguments.live)?);
+    let Attach { shared, live, .. } = arguments;
+    let run = LiveRun { technologies, spec: &spec, targets: &targets, shared, live, shows_status: true };
+    Ok(run.watch(|| !arguments.assume_fresh && targets.iter().any(Target::is_running), None)?.0)
 }

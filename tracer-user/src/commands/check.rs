@@ -88,8 +88,12 @@ fn check_one(
     let length = file.metadata().ok().filter(|metadata| metadata.is_file()).map(|metadata| metadata.len());
     let reader: Box<dyn Read> = Box::new(reporter.show_progress(length).wrap_read(file));
     let mut trace = Trace::new(spec, reader, &options(arguments, path)?).map_err(describe)?;
-    let mut session =
-        Session::new(spec, &arguments.shared, trace.joined_late() && !arguments.assume_fresh, reporter)?;
+    let mut session = Session::new(
+        trace.spec(),
+        &arguments.shared,
+        trace.joined_late() && !arguments.assume_fresh,
+        reporter,
+    )?;
     while let Some(batch) = trace.next_batch().map_err(describe)? {
         if !(session.apply_batch(batch) && session.flush()) {
             break;

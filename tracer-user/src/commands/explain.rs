@@ -1,5 +1,6 @@
 //! `pltrace explain`.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 
 use anyhow::Result;
@@ -7,6 +8,7 @@ use pltrace_monitor::{EventType, Spec, quoted_list};
 use serde_json::json;
 
 use crate::cli::{Explain, OutputFormat};
+use crate::hosts;
 use crate::privileges::Identity;
 use crate::report::console;
 use crate::target::Target;
@@ -62,7 +64,29 @@ pub fn explain(arguments: &Explain, out: &mut impl Write) -> Result<()> {
             )?,
         }
     }
-    Ok(())
+    write_sharing(out, &spec, arguments.format)
+}
+
+/// Whether several monitors can split the spec's events between them.
+fn write_sharing(out: &mut impl Write, spec: &Spec, format: OutputFormat) -> Result<()> {
+    let key =
+        |(event, position): (_, Option<usize>)| Some(&*spec.event_type(event).parameters[position?].name);
+    let keys = spec
+        .partition()
+        .map(|positions| Vec::from_iter(BTreeSet::from_iter(positions.into_iter().filter_map(key))));
+    let keys = hosts::require_portable(spec)
+        .map_err(|error| error.to_string())
+        .and(keys.map_err(|mistake| mistake.message));
+    Ok(match (format, keys) {
+        (OutputFormat::Text, Ok(keys)) => {
+            writeln!(out, "several monitors can share this spec, by {}", quoted_list(&keys, "and"))
+        }
+        (OutputFormat::Text, Err(reason)) => writeln!(out, "{reason}"),
+        (OutputFormat::Json, Ok(keys)) => writeln!(out, "{}", json!({"kind": "sharing", "keys": keys})),
+        (OutputFormat::Json, Err(reason)) => {
+            writeln!(out, "{}", json!({"kind": "sharing", "keys": [], "reason": reason}))
+        }
+    }?)
 }
 
 fn write_event(out: &mut impl Write, spec: &Spec, event: &EventType, places: &[&Explanation]) -> Result<()> {

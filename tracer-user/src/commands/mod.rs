@@ -9,7 +9,6 @@ mod live;
 mod profile;
 mod reference;
 mod run;
-mod sink;
 
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;

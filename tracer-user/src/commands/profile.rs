@@ -24,8 +24,22 @@ pub fn explain(spec: &Spec, recording: &Path, format: OutputFormat, out: &mut im
         recording.display(),
         plural(profile.unanswered as usize, "question")
     );
+    ensure!(
+        profile.untimed == 0,
+        "{} gives no cost for {}",
+        recording.display(),
+        plural(profile.untimed as usize, "call")
+    );
+    profile
+        .summary
+        .doubts
+        .iter()
+        .for_each(|doubt| console::warning(&format!("the recording is not whole: {doubt}")));
+    if let Some(share) = profile.summary.sample {
+        console::note(&format!("the recording covers 1 in {} instances", share.0));
+    }
     if profile.events.iter().all(|event| event.count == 0) {
-        console::note("the recording has no blocking event, so there is nothing to place");
+        console::note("the recording has no blocking event of this spec, so there is nothing to place");
     }
     for event in profile.events.iter().filter(|event| event.count > 0) {
         match format {
@@ -91,7 +105,7 @@ fn write_text(out: &mut impl Write, spec: &Spec, event: &EventProfile, duration:
         let load = 100.0 * monitor_nanos as f64 / duration.nanos.max(1) as f64;
         writeln!(
             out,
-            "  {when:10}  {micros:.1} µs of the program's and {waits:.2} round trips an event; {load:.0}% of a core of the monitor's"
+            "  {when:10}  {micros:.1} µs of the program's processor time and {waits:.2} round trips an event; {load:.0}% of a core of the monitor's"
         )?;
     }
     advised.is_none().then(|| writeln!(out, "  no other placement costs the program less")).transpose()?;

@@ -23,13 +23,10 @@ pub fn run(arguments: &Run) -> Result<Verdict> {
         .collect::<Result<Vec<_>>>()?;
     let (mut program, target) = Launched::start(&arguments.command, environment.concat(), identity.as_ref())?;
     let (name, pid) = (target.files[0].name(), target.pid().unwrap_or_default());
-    let mut run =
-        LiveRun::start(technologies, &spec, &[target], &arguments.shared, &arguments.live, || false)?;
     // A status line would garble what the program writes to the same terminal.
-    if !std::io::stdout().is_terminal() {
-        run.show_status();
-    }
-    let (verdict, ending) = run.watch(Some(&mut program))?;
+    let (shows_status, Run { shared, live, .. }) = (!std::io::stdout().is_terminal(), arguments);
+    let run = LiveRun { technologies, spec: &spec, targets: &[target], shared, live, shows_status };
+    let (verdict, ending) = run.watch(|| false, Some(&mut program))?;
     match program.status(ending == Ending::Complete)? {
         Some(status) if status.success() => {}
         Some(status) => console::note(&format!("{name} ended with {status}")),

@@ -386,6 +386,10 @@ impl Source for Attached {
         })
     }
 
+    fn covers(&self, pid: u32) -> bool {
+        self.newcomers.is_target(pid)
+    }
+
     fn keeps_objects(&self) -> bool {
         self.repertoire.calls.keeps_objects
     }

@@ -15,7 +15,7 @@ use super::listing::{MAX_CLASS_FILE_BYTES, dotted};
 use super::patterns::Wanted;
 use crate::boundary::{Placement, c_block};
 use crate::launch::command_as;
-use crate::privileges::Identity;
+use crate::privileges::{self, Identity};
 
 pub const METHOD: &str = "run";
 
@@ -109,10 +109,7 @@ fn own_compiler(pid: u32, run_as: Option<&Identity>) -> Option<PathBuf> {
     let mut homes = launcher.ancestors().skip(2).take(2);
     let compiler = homes.find_map(|home| home.join("bin/javac").canonicalize().ok())?;
     let user = run_as.map_or(nix::unistd::geteuid(), |identity| identity.user.uid).as_raw();
-    let is_guarded = |path: &Path| {
-        path.metadata().is_ok_and(|found| [0, user].contains(&found.uid()) && found.mode() & 0o002 == 0)
-    };
-    compiler.ancestors().all(is_guarded).then_some(compiler)
+    privileges::require_guarded(&compiler, user).is_ok().then_some(compiler)
 }
 
 /// With the jars that it has open, which its other loaders read.

@@ -36,7 +36,7 @@ pub fn machines_of(target: &Target) -> Vec<u32> {
     match target.pid() {
         _ if !is_machine || target.is_held => Vec::new(),
         Some(pid) => vec![pid],
-        None => Process::all_of(target.files[0].identity).unwrap_or_default(),
+        None => target.pids().unwrap_or_default(),
     }
 }
 

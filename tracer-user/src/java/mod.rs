@@ -24,6 +24,7 @@ use self::agent::Agent;
 use self::attached::Attached;
 use self::calls::Repertoire;
 use self::diagnosis::Diagnosis;
+pub use self::hotspot::is_launcher;
 use self::patterns::Wanted;
 use self::stage::Stage;
 use crate::boundary::Placement;
@@ -60,7 +61,7 @@ impl Java {
     }
 }
 
-fn is_java(pattern: &Pattern) -> bool {
+pub fn is_java(pattern: &Pattern) -> bool {
     matches!(pattern, Pattern::Method(_))
 }
 

@@ -96,7 +96,7 @@ pub fn check_types(abilities: Abilities) -> Result<()> {
 
 /// Whether the kernel takes the eBPF programs, with every operation.
 pub fn check_programs(abilities: Abilities) -> Result<()> {
-    programs::load(&Capacity { ring_bytes: 1 << 20, links: 1, ops: 1, codes: u64::MAX }, (0, None), abilities)
+    programs::load(&Capacity { ring_bytes: 1 << 20, links: 1, ops: 1, codes: u64::MAX }, 0, abilities)
         .map(drop)
 }
 
@@ -119,12 +119,8 @@ impl Probes {
             .iter()
             .filter(|target| target.process.is_none())
             .fold(0, |roles, target| roles | target.role);
-        let mut programs = programs::load(
-            &capacity,
-            (executable_roles, targets.iter().find_map(|target| target.user)),
-            abilities,
-        )
-        .context("cannot load the eBPF programs; `pltrace doctor` may say why")?;
+        let mut programs = programs::load(&capacity, executable_roles, abilities)
+            .context("cannot load the eBPF programs; `pltrace doctor` may say why")?;
         let (ring_map, everywhere) =
             (take_map::<RingBuf<_>>(&mut programs, "RING")?, abilities.roles_probed_everywhere(targets));
         let mut probes = Self {
@@ -141,10 +137,10 @@ impl Probes {
             sites: take_map(&mut programs, "SITES")?,
             ops: take_map(&mut programs, "OPS")?,
             calls: take_map(&mut programs, "CALLS")?,
-            members: Members {
-                by_pid: take_map(&mut programs, "MEMBERS")?,
-                executables: take_map(&mut programs, "EXECUTABLES")?,
-            },
+            members: Members::new(
+                take_map(&mut programs, "MEMBERS")?,
+                take_map(&mut programs, "EXECUTABLES")?,
+            ),
             diagnostics: EbpfLogger::init(&mut programs)?,
             pending: VecDeque::new(),
             was_quiet: false,
@@ -203,8 +199,13 @@ impl Probes {
         Ok(self.switches.set(DOZING, 1, 0)?)
     }
 
-    pub fn wake_descriptor(&self) -> BorrowedFd<'_> {
-        self.ring_map.as_fd()
+    pub fn wake_descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        [self.ring_map.as_fd()].into_iter().chain(self.members.gate())
+    }
+
+    /// Decides on the processes that are held at their `exec`.
+    pub fn admit(&mut self) {
+        self.members.admit();
     }
 
     /// Passes on the finished records, and returns the latest watermark that they make good.
@@ -249,6 +250,7 @@ impl Probes {
     }
 
     pub fn detach(&mut self) {
+        self.members.open_gate();
         self.links = None;
         self.leases.clear();
     }

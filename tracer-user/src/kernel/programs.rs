@@ -40,18 +40,13 @@ pub struct Capacity {
     pub codes: u64,
 }
 
-pub fn load(
-    capacity: &Capacity,
-    (executable_roles, user): (Roles, Option<u32>),
-    abilities: Abilities,
-) -> Result<Ebpf> {
+pub fn load(capacity: &Capacity, executable_roles: Roles, abilities: Abilities) -> Result<Ebpf> {
     let namespace = std::fs::metadata("/proc/self/ns/pid")?.ino();
     let settings = Shared(Settings {
         ring_bytes: capacity.ring_bytes.into(),
         pid_namespace: if namespace == HOST_PID_NAMESPACE { 0 } else { namespace },
         codes: capacity.codes,
         executable_roles,
-        user: user.map_or(0, |user| u64::from(user) + 1),
         offsets: btf::offsets(abilities)?,
     });
     let keeps_calls = capacity.codes >> Code::Keep as u8 & 1 == 1;

@@ -16,7 +16,7 @@ use crate::clock;
 use crate::kernel::{Lease, Probes, Watermark};
 use crate::order::{Content, Item, Lane};
 use crate::relay::SharedRelay;
-use crate::target::{FileIdentity, Process, Roles, Setting, Target};
+use crate::target::{Executable, FileIdentity, Process, Roles, Setting, Target};
 use crate::technology::{Condition, Source, describe};
 
 /// A process is looked at again after this long, in case its loader found other files than pltrace expected.
@@ -31,8 +31,8 @@ pub struct Attached {
     pub programs: Vec<Program>,
     /// The patterns that are expected in a program that has yet to be started, with what to say if none is.
     pub awaited: Vec<(usize, Diagnostic)>,
-    /// The paths of `--exe`, each with the file that it last led to, its role and its user.
-    pub paths: Vec<(PathBuf, FileIdentity, Roles, Option<u32>)>,
+    /// The paths of `--exe`, each with the file that it last led to.
+    pub paths: Vec<(PathBuf, Executable)>,
     pub state: State,
 }
 
@@ -85,11 +85,11 @@ impl Attached {
     /// Takes in the executables that have replaced those of `--exe`.
     fn follow_paths(&mut self) -> Result<()> {
         for position in 0..self.paths.len() {
-            let (path, known, role, user) = self.paths[position].clone();
+            let (path, Executable { file: known, role, admission }) = self.paths[position].clone();
             if !path.metadata().is_ok_and(|metadata| known.inode != metadata.ino()) {
                 continue;
             }
-            let Ok(target) = Target::of_file(&path).map(|target| Target { role, user, ..target }) else {
+            let Ok(target) = Target::of_file(&path).map(|target| Target { role, admission, ..target }) else {
                 continue;
             };
             if Lease::take(&target.files[0].file)
@@ -101,7 +101,7 @@ impl Attached {
                 "{} was replaced, and the new program was probed only a moment later",
                 Printable(&path.to_string_lossy())
             );
-            self.paths[position].1 = target.files[0].identity;
+            self.paths[position].1 = target.executable();
             self.coverage.blind_spots.push((self.state.last_drain, reason.clone()));
             self.coverage.add(Program::of(&target), self.state.last_drain);
             self.coverage.probes.iter_mut().try_for_each(|probes| probes.include(&target))?;
@@ -237,7 +237,7 @@ impl Source for Attached {
         self.coverage
             .probes
             .iter()
-            .map(Probes::wake_descriptor)
+            .flat_map(Probes::wake_descriptors)
             .chain(self.hooks.iter().map(Hooks::wake_descriptor))
             .collect()
     }
@@ -245,6 +245,7 @@ impl Source for Attached {
     fn drain(&mut self, lane: &mut Lane, is_hasty: bool) -> Result<Condition> {
         if !is_hasty {
             self.follow_paths()?;
+            self.coverage.probes.iter_mut().for_each(Probes::admit);
             self.hooks.iter_mut().for_each(|hooks| hooks.tend(&mut self.coverage));
         }
         let mut is_in_the_way = false;
@@ -282,6 +283,11 @@ impl Source for Attached {
             true if has_served || hooked.is_some_and(|(_, is_behind)| is_behind) => Condition::Behind,
             true => Condition::Watching,
         })
+    }
+
+    fn covers(&self, pid: u32) -> bool {
+        self.coverage.probes.iter().any(|probes| probes.is_member(pid))
+            || self.hooks.iter().any(|hooks| hooks.is_member(pid))
     }
 
     /// The agent has its processes wait at each `exec` in any case.

@@ -158,10 +158,12 @@ impl Resolved for Planned {
             _ => u64::MAX,
         };
         relaying::plan(&relay, &mut resolver.planner, &targets[0].setting.root)?;
-        // A probe on a jump to an agent would corrupt it.
-        for pid in
-            targets.iter().filter(|_| resolver.has_patterns()).flat_map(|target| target.pids()).flatten()
-        {
+        // A probe on a jump to an agent would corrupt it, and a file's probes go into the processes that do not count, too.
+        let probed = |target: &Target| match target.pid() {
+            None if !resolver.agent.has(target.role) => Process::all_of(target.files[0].identity),
+            _ => target.pids(),
+        };
+        for pid in targets.iter().filter(|_| resolver.has_patterns()).flat_map(probed).flatten() {
             let outcome =
                 hooks::evict_the_dead(pid).with_context(|| format!("cannot attach to process {pid}"));
             outcome.or_else(|error| if Process::is_dying(pid) { Ok(()) } else { Err(error) })?;
@@ -191,9 +193,7 @@ impl Resolved for Planned {
             awaited,
             paths: targets
                 .iter()
-                .filter_map(|target| {
-                    Some((target.given_path.clone()?, target.files[0].identity, target.role, target.user))
-                })
+                .filter_map(|target| Some((target.given_path.clone()?, target.executable())))
                 .collect(),
             state: Default::default(),
         }))

@@ -67,6 +67,11 @@ impl Pools {
         _ = self.bell.write(1);
     }
 
+    /// For one who waits for the bell's level, and not for its edge.
+    pub fn hush(&self) {
+        _ = self.bell.read();
+    }
+
     /// Makes a pool of an empty memfd.
     fn own(&self, file: BorrowedFd, Size { bytes, kept }: Size) -> Result<Owned> {
         rustix::fs::ftruncate(file, bytes)?;

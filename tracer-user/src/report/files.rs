@@ -1,8 +1,8 @@
 //! The files that pltrace writes. They hold the target's data, so only their owner may read them.
 
-use std::fs::{File, OpenOptions};
+use std::fs::{DirBuilder, File, OpenOptions};
 use std::io::ErrorKind;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -25,6 +25,15 @@ pub fn create(path: &Path) -> Result<File> {
         failed => failed,
     };
     created.with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// With those above it, unless it is there.
+pub fn create_folder(path: &Path) -> Result<()> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
+        .with_context(|| format!("cannot create {}", path.display()))
 }
 
 /// Fails if an output would overwrite an input or another output.

@@ -6,6 +6,8 @@ use std::path::Path;
 use pltrace_monitor::trace::Json;
 use pltrace_monitor::{Log, Spec, Summary, Value, Violation};
 
+use crate::hosts::{Origin, Roster};
+
 type Out = Vec<u8>;
 
 fn text(out: &mut Out, field: &str, value: &str) -> Result<()> {
@@ -30,6 +32,13 @@ fn values(out: &mut Out, field: &str, named: &[(impl std::fmt::Display, Value)])
     object(out, field, named.iter().map(|(name, value)| (name, Json(value))))
 }
 
+/// Adds a field to the line that has just been written.
+pub fn append(out: &mut Out, field: &str, value: &str) -> Result<()> {
+    out.truncate(out.len() - "}\n".len());
+    text(out, field, value)?;
+    writeln!(out, "}}")
+}
+
 pub fn ready(out: &mut Out) -> Result<()> {
     writeln!(out, r#"{{"kind":"ready"}}"#)
 }
@@ -38,7 +47,8 @@ pub fn valid(out: &mut Out) -> Result<()> {
     writeln!(out, r#"{{"kind":"valid"}}"#)
 }
 
-pub fn violation(out: &mut Out, violation: &Violation, spec: &Spec) -> Result<()> {
+/// `roster` is there if the events come from other hosts.
+pub fn violation(out: &mut Out, violation: &Violation, spec: &Spec, roster: Option<&Roster>) -> Result<()> {
     write!(out, r#"{{"kind":"{}""#, if violation.is_suspect { "suspect" } else { "violation" })?;
     text(out, "rule", &violation.rule)?;
     text(out, "message", &violation.message)?;
@@ -56,9 +66,12 @@ pub fn violation(out: &mut Out, violation: &Violation, spec: &Spec) -> Result<()
             event.stamp.time
         )?;
         text(out, "event", &event.name)?;
-        for (field, id) in
-            [("pid", event.stamp.pid), ("tid", event.stamp.tid)].into_iter().filter(|&(_, id)| id != 0)
-        {
+        let (origin, mut ids) = (Origin::of(event.stamp), [event.stamp.pid, event.stamp.tid]);
+        if let Some(peer) = roster.and_then(|roster| roster.get(origin.host)) {
+            text(out, "host", &peer.name)?;
+            ids = [origin.pid, origin.tid];
+        }
+        for (field, id) in ["pid", "tid"].into_iter().zip(ids).filter(|&(_, id)| id != 0) {
             write!(out, r#","{field}":{id}"#)?;
         }
         values(out, "args", &event.arguments)?;
@@ -80,13 +93,14 @@ pub fn warning(out: &mut Out, message: &str) -> Result<()> {
 }
 
 pub fn summary(out: &mut Out, summary: &Summary, trace: Option<&Path>) -> Result<()> {
-    let Summary { verdict, events, violations, suspects, lost, skipped, counts, doubts } = summary;
+    let Summary { verdict, events, violations, suspects, lost, skipped, counts, doubts, sample } = summary;
     write!(
         out,
         r#"{{"kind":"summary","verdict":"{verdict}","events":{events},"violations":{violations},"lost":{lost}"#
     )?;
     object(out, "counts", counts.iter().cloned())?;
     write!(out, r#","suspects":{suspects},"skipped":{skipped},"doubts":{}"#, serde_json::json!(doubts))?;
+    sample.map_or(Ok(()), |share| write!(out, r#","sample":{}"#, share.0))?;
     trace.map_or(Ok(()), |trace| text(out, "trace", &trace.to_string_lossy()))?;
     writeln!(out, "}}")
 }

@@ -2,7 +2,10 @@
 
 pub mod console;
 pub mod files;
+mod flood;
 mod json;
+mod rotated;
+mod service;
 mod status;
 mod text;
 
@@ -14,6 +17,7 @@ use anyhow::{Context, Result};
 use indicatif::ProgressBar;
 use pltrace_monitor::{Log, Observer, Spec, Summary, Violation, plural};
 
+pub use self::service::ServiceLog;
 pub use self::status::Status;
 use crate::cli::{OutputFormat, Shared};
 use crate::target::Target;
@@ -30,6 +34,8 @@ pub struct Reporter {
     failure: Option<io::Error>,
     /// The status line or progress bar, which steps aside whenever something is written.
     footer: ProgressBar,
+    /// The service writes through this, and not to the destination.
+    pub service: Option<Box<ServiceLog>>,
 }
 
 impl Reporter {
@@ -48,6 +54,7 @@ impl Reporter {
             pending: Vec::new(),
             failure: None,
             footer,
+            service: None,
         })
     }
 
@@ -77,6 +84,7 @@ impl Reporter {
     /// `trace` tells the summaries of several traces apart.
     pub fn summary(&mut self, summary: &Summary, trace: Option<&Path>) -> Result<()> {
         match self.format {
+            _ if let Some(service) = &mut self.service => service.summary(summary),
             OutputFormat::Text => {
                 self.write(|out, reporter| text::summary(out, summary, trace, &reporter.palette))
             }
@@ -102,6 +110,7 @@ impl Reporter {
 
     /// Returns false once the results cannot be written.
     pub fn flush(&mut self) -> bool {
+        self.service.iter_mut().for_each(|service| service.flush());
         if !self.pending.is_empty() && self.failure.is_none() {
             let write = || self.destination.write_all(&self.pending).and_then(|()| self.destination.flush());
             self.failure = self.footer.suspend(write).err();
@@ -121,15 +130,19 @@ impl Drop for Reporter {
 impl Observer for Reporter {
     fn violation(&mut self, violation: &Violation) {
         match self.format {
+            _ if let Some(service) = &mut self.service => service.violation(violation, &self.spec),
             OutputFormat::Text => {
                 self.write(|out, reporter| text::violation(out, violation, &reporter.spec, &reporter.palette))
             }
-            OutputFormat::Json => self.write(|out, reporter| json::violation(out, violation, &reporter.spec)),
+            OutputFormat::Json => {
+                self.write(|out, reporter| json::violation(out, violation, &reporter.spec, None))
+            }
         }
     }
 
     fn log(&mut self, log: &Log) {
         match self.format {
+            _ if let Some(service) = &mut self.service => service.log(log),
             OutputFormat::Text => self.write(|out, reporter| text::log(out, log, &reporter.palette)),
             OutputFormat::Json => self.write(|out, _| json::log(out, log)),
         }
@@ -137,6 +150,7 @@ impl Observer for Reporter {
 
     fn warning(&mut self, message: &str) {
         match self.format {
+            _ if let Some(service) = &mut self.service => service.warning(message),
             OutputFormat::Text => self.write(|out, reporter| text::warning(out, message, &reporter.palette)),
             OutputFormat::Json => self.write(|out, _| json::warning(out, message)),
         }

@@ -95,7 +95,7 @@ fn offset(nanos: i64) -> String {
     if nanos == 0 { "0".into() } else { format!("{:+.1}{name}", nanos as f64 / unit) }
 }
 
-struct Named<'a, N>(&'a [(N, Value)]);
+pub struct Named<'a, N>(pub &'a [(N, Value)]);
 
 impl<N: Display> Display for Named<'_, N> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -145,6 +145,7 @@ pub fn summary(out: &mut Out, summary: &Summary, trace: Option<&Path>, palette: 
     if !counts.is_empty() {
         write!(out, " ({})", counts.join(", "))?;
     }
+    summary.sample.map_or(Ok(()), |share| write!(out, ", for 1 in {} instances", share.0))?;
     summary.doubts.iter().try_for_each(|doubt| write!(out, "; {doubt}"))?;
     writeln!(out)
 }

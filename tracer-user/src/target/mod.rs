@@ -1,14 +1,19 @@
 //! What is to be monitored: a process, or every process of an executable.
 
+mod admission;
+mod executions;
 mod files;
 mod process;
 mod setting;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use pltrace_monitor::{Printable, Spec};
 
+pub use self::admission::{Admission, Executable, Group};
+pub use self::executions::Executions;
 pub use self::files::{CodeFile, FileIdentity};
 pub use self::process::Process;
 pub use self::setting::{Root, Setting, through};
@@ -32,8 +37,7 @@ pub struct Target {
     pub given_path: Option<PathBuf>,
     /// pltrace started it, and holds it before its first instruction.
     pub is_held: bool,
-    /// Of an executable's processes, only this user's count.
-    pub user: Option<u32>,
+    pub admission: Admission,
 }
 
 impl Target {
@@ -48,7 +52,7 @@ impl Target {
             setting,
             given_path: None,
             is_held: false,
-            user: None,
+            admission: Admission::default(),
         })
     }
 
@@ -75,7 +79,7 @@ impl Target {
             setting,
             given_path: Some(path.into()),
             is_held: false,
-            user: None,
+            admission: Admission::default(),
         })
     }
 
@@ -89,20 +93,21 @@ impl Target {
             .map(Identity::named)
             .transpose()?
             .map(|identity| identity.user.uid.as_raw());
-        let placements = Placement::all(spec);
-        let of_calls = placements.iter().map(|placement| placement.side.component.as_deref());
-        let components =
-            Vec::from_iter(spec.events().map(|event| event.component.as_deref()).chain(of_calls));
+        let admission = Admission { user, ..Admission::default() };
+        let all = processes.chain(files).map(|(component, target)| {
+            component.iter().try_for_each(|name| require_component(spec, name))?;
+            Ok(Self { component: component.clone(), admission: admission.clone(), ..target? })
+        });
+        Self::give_roles(all.collect::<Result<_>>()?)
+    }
+
+    pub fn give_roles(all: Vec<Self>) -> Result<Vec<Self>> {
         let mut targets: Vec<Self> = Vec::new();
-        for (component, target) in processes.chain(files) {
-            if let Some(name) = component.as_deref().filter(|&name| !components.contains(&Some(name))) {
-                bail!(
-                    "no event of the spec belongs to a component `{name}`; an event names its own as in `event@{name}`"
-                );
-            }
-            let mut target = Self { component: component.clone(), user, ..target? };
+        for mut target in all {
             match targets.iter().find(|known| {
-                known.pid() == target.pid() && known.files[0].identity == target.files[0].identity
+                known.pid() == target.pid()
+                    && known.files[0].identity == target.files[0].identity
+                    && known.admission == target.admission
             }) {
                 Some(known) if known.component == target.component => continue,
                 Some(_) => bail!(
@@ -125,9 +130,17 @@ impl Target {
         self.process.as_ref().map(|process| process.pid)
     }
 
+    pub fn executable(&self) -> Executable {
+        Executable { file: self.files[0].identity, role: self.role, admission: self.admission.clone() }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.pids().is_ok_and(|pids| !pids.is_empty())
+    }
+
     /// Its present processes.
     pub fn pids(&self) -> std::io::Result<Vec<u32>> {
-        let counts = |&pid: &u32| pid != std::process::id() && Process::is_of(pid, self.user);
+        let counts = |&pid: &u32| pid != std::process::id() && self.admission.admits(pid);
         self.pid().map_or_else(
             || Ok(Process::all_of(self.files[0].identity)?.into_iter().filter(counts).collect()),
             |pid| Ok(vec![pid]),
@@ -147,6 +160,20 @@ impl Target {
         };
         targets.iter().filter(plays).fold(0, |roles, target| roles | target.role)
     }
+}
+
+/// Those that the spec's events and system-side blocks name.
+pub fn components(spec: &Spec) -> BTreeSet<&str> {
+    let of_calls = Placement::all(spec).into_iter().map(|placement| placement.side.component.as_deref());
+    spec.events().map(|event| event.component.as_deref()).chain(of_calls).flatten().collect()
+}
+
+pub fn require_component(spec: &Spec, name: &str) -> Result<()> {
+    ensure!(
+        components(spec).contains(name),
+        "no event of the spec belongs to a component `{name}`; an event names its own as in `event@{name}`"
+    );
+    Ok(())
 }
 
 impl std::fmt::Display for Target {

@@ -43,13 +43,22 @@ impl Process {
     }
 
     pub fn runs(pid: u32, executable: FileIdentity) -> bool {
-        folder(pid).is_ok_and(|folder| {
-            folder.join("exe").metadata().is_ok_and(|metadata| executable == metadata.into())
-        })
+        Self::executable(pid).is_some_and(|(_, own)| own == executable)
+    }
+
+    /// With a path that leads to it while the process lives.
+    pub fn executable(pid: u32) -> Option<(PathBuf, FileIdentity)> {
+        let link = folder(pid).ok()?.join("exe");
+        link.metadata().ok().map(|metadata| (link, metadata.into()))
     }
 
     pub fn threads(pid: u32) -> io::Result<Vec<u32>> {
         numbers_in(&format!("/proc/{pid}/task"))
+    }
+
+    /// The pid of a thread's process.
+    pub fn of_thread(thread: u32) -> Option<u32> {
+        status(thread).map(|status| status.tgid as u32)
     }
 
     pub fn has_thread(pid: u32, thread: u32) -> bool {

@@ -4,6 +4,7 @@ mod attach;
 mod boundary;
 mod check;
 mod hooks;
+mod hosts;
 mod java;
 mod probes;
 mod resolve;
@@ -30,6 +31,8 @@ pub enum Suite {
     Java,
     /// A fraud check on either side of the monitoring boundary, and what `explain --profile` advises (needs root)
     Boundary,
+    /// Events through NATS into a monitor (needs root)
+    Hosts,
     /// Attaching to Redis, idling and detaching, and the same with 500 sites (needs root)
     Attach,
     /// Finding events in libjvm, beside gdb
@@ -51,6 +54,7 @@ pub fn run(shell: &Shell, suites: &[Suite]) -> Result<()> {
             Suite::Hooks => hooks::run(shell, &pltrace)?,
             Suite::Java => java::run(shell, &pltrace)?,
             Suite::Boundary => boundary::run(shell, &pltrace)?,
+            Suite::Hosts => hosts::run(shell, &pltrace)?,
             Suite::Attach => {
                 attach::run(shell, &pltrace).and_then(|()| resolve::many_sites(shell, &pltrace))?
             }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use pltrace_evaluator::Value;
+use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
 use super::Scopes;
@@ -14,7 +15,7 @@ use crate::model::KeySet;
 const FEWEST_BETWEEN_REVIEWS: usize = 64;
 
 /// The dead objects that are still keys.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Lingering {
     objects: HashSet<Value, foldhash::fast::RandomState>,
     /// When there are this many, all are looked at again: their instances may have changed, or ended.

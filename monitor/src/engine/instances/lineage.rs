@@ -41,12 +41,14 @@ pub(in crate::engine) fn may_have_missed_events(
     reads_state: bool,
 ) -> bool {
     let shallowest_read = program.scopes[instance.0].shallowest_state_read;
-    run.unsure_serial > 0
+    !run.is_sure()
         && lineage(tables, program, instance).any(|(id, row)| {
-            let scope = &program.model.scopes[id];
+            let (scope, unsure) =
+                (&program.model.scopes[id], run.unsure_serial_of(id, tables[id].rows.values(row)));
             match scope.kind {
+                _ if unsure == 0 => false,
                 // It could have ended in the gap, too.
-                ScopeKind::Upon(_) => tables[id].rows.header(row).serial <= run.unsure_serial,
+                ScopeKind::Upon(_) => tables[id].rows.header(row).serial <= unsure,
                 // These stand for the whole trace, so their state has lived through every gap.
                 _ if id == instance.0 => reads_state,
                 _ => scope.depth >= shallowest_read,

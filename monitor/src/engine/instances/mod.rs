@@ -8,6 +8,7 @@ mod pausing;
 mod sliced;
 
 use pltrace_evaluator::{Fault, Progress, Trail, Value};
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use self::lineage::InstanceStore;
@@ -26,12 +27,14 @@ use crate::{Indexing, PastEvent};
 /// Up to this many instances, an event reaches them all, so that their histories are complete.
 pub(super) const FEW: usize = 16;
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Scopes {
     /// By scope. A sliced scope's is empty.
     tables: Vec<Table>,
     slices: Vec<Option<Slices>>,
     /// By scope, the next row to consider forgetting.
     sweeps: Vec<Row>,
+    #[serde(skip)]
     selected: Vec<Row>,
     lingering: deaths::Lingering,
 }
@@ -55,6 +58,15 @@ impl Scopes {
         };
         scopes.create(0, 0, Key::in_order(KeySet::default(), &[]), context);
         scopes
+    }
+
+    pub fn reindex(&mut self) {
+        self.tables.iter_mut().for_each(Table::reindex);
+        self.slices.iter_mut().flatten().for_each(Slices::reindex);
+    }
+
+    pub fn instances_mut(&mut self, scope: usize) -> &mut Table {
+        &mut self.tables[scope]
     }
 
     #[inline(always)]

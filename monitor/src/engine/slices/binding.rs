@@ -1,12 +1,13 @@
 //! Owned values for some of a scope's keys.
 
 use pltrace_evaluator::Value;
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::engine::rows::Key;
 use crate::model::KeySet;
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Binding {
     pub bound: KeySet,
     /// One for each of the scope's keys. Those that are not bound are null.

@@ -10,6 +10,7 @@ mod seen;
 mod shared;
 
 use pltrace_evaluator::{Progress, Time, Value};
+use serde::{Deserialize, Serialize};
 
 use self::binding::Binding;
 use self::replay::Replayed;
@@ -26,21 +27,25 @@ use crate::compile::{CompiledRule, Program};
 use crate::model::KeySet;
 use crate::{Indexing, PastEvent, Stamp};
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Slices {
     common: Common,
     strategy: Strategy,
 }
 
+#[derive(Serialize, Deserialize)]
 enum Strategy {
     Shared(Shared),
     Replayed(Box<Replayed>),
 }
 
 /// What both strategies keep.
+#[derive(Serialize, Deserialize)]
 struct Common {
     scope: usize,
     all_keys: KeySet,
     seen: Seen,
+    #[serde(skip)]
     reports: Vec<(Age, Report, Stamp)>,
 }
 
@@ -90,6 +95,14 @@ impl Slices {
         let (all_keys, seen) =
             (KeySet::first(plan.layout.keys), Seen::new(&slicing.shown, plan.layout.keys, indexing));
         Some(Self { common: Common { scope, all_keys, seen, reports: Vec::new() }, strategy })
+    }
+
+    pub fn reindex(&mut self) {
+        self.common.seen.reindex();
+        match &mut self.strategy {
+            Strategy::Shared(shared) => shared.trees.iter_mut().for_each(|tree| tree.table.reindex()),
+            Strategy::Replayed(replayed) => replayed.instances.reindex(),
+        }
     }
 
     /// Follows the start of an enclosing instance.
@@ -298,7 +311,8 @@ impl Common {
     ) {
         let Parent { tables, program, instance } = *job.parent;
         // After a gap, even which combinations exist is uncertain, but no rule can see that.
-        let may_have_missed_events = context.run.unsure_serial > 0 && job.rule.reads_state
+        let may_have_missed_events = context.run.unsure_serial_of(self.scope, keys) > 0
+            && job.rule.reads_state
             || may_have_missed_events(tables, program, context.run, instance, false);
         let subject = Subject { scope: self.scope, keys, may_have_missed_events, history };
         let findings = std::mem::take(&mut context.run.results.findings);

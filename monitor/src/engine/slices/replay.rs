@@ -3,6 +3,7 @@
 use std::cell::Cell;
 
 use pltrace_evaluator::{Code, Progress, Time, Value};
+use serde::{Deserialize, Serialize};
 
 use super::binding::Binding;
 use super::{Common, Job, Parent, has_findings, remove_under};
@@ -13,11 +14,13 @@ use crate::engine::run::{Context, Run};
 use crate::engine::table::Table;
 use crate::{EventId, Indexing, Stamp};
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Replayed {
     pub instances: Table,
     past: Vec<Past>,
 }
 
+#[derive(Serialize, Deserialize)]
 struct Past {
     /// It concerns the instances that agree with this.
     binding: Binding,
@@ -26,6 +29,7 @@ struct Past {
     what: Happening,
 }
 
+#[derive(Serialize, Deserialize)]
 enum Happening {
     Rule {
         code: Code,

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use pltrace_evaluator::Value;
+use serde::{Deserialize, Serialize};
 
 use super::binding::Binding;
 use super::remove_under;
@@ -15,6 +16,7 @@ use crate::model::KeySet;
 /// When a combination became complete, then when each of its parts up to then was first seen.
 pub(super) type Age = (u64, Vec<u64>);
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Seen {
     all_keys: KeySet,
     /// One table for each set of keys that events show together.
@@ -25,6 +27,10 @@ impl Seen {
     pub fn new(shown: &[KeySet], keys: usize, indexing: Indexing) -> Self {
         let tables = shown.iter().map(|&together| (together, Table::new(keys, 0, &[], indexing))).collect();
         Self { all_keys: KeySet::first(keys), tables }
+    }
+
+    pub fn reindex(&mut self) {
+        self.tables.iter_mut().for_each(|(_, table)| table.reindex());
     }
 
     /// Returns whether the key is new.

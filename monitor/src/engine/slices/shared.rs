@@ -7,6 +7,7 @@
 use std::cell::Cell;
 
 use pltrace_evaluator::{Code, Value};
+use serde::{Deserialize, Serialize};
 
 use super::binding::Binding;
 use super::{Common, Job, Parent, has_findings, remove_under};
@@ -22,15 +23,19 @@ use crate::engine::timers::Due;
 use crate::model::KeySet;
 use crate::{Indexing, PastEvent};
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Shared {
     facet_of: Vec<usize>,
     /// By facet.
     pub trees: Vec<Tree>,
     /// What the current rule wrote that does not belong in the slice that it read.
+    #[serde(skip)]
     overlay: Vec<(usize, Value)>,
+    #[serde(skip)]
     reached: Vec<Row>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Tree {
     pub table: Table,
     /// The sets of keys that its slices bind.

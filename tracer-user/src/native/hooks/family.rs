@@ -63,7 +63,7 @@ impl Hooks {
     /// Sees to the executions and the exits. Those of which a hook tells come through [`Self::serve`].
     pub fn tend(&mut self, coverage: &mut Coverage) {
         if let Some(executions) = self.executions.take() {
-            executions.serve(|thread| self.follow_stranger(thread));
+            executions.serve(|thread, _| self.follow_stranger(thread));
             self.executions = Some(executions);
         }
         for mut following in std::mem::take(&mut self.following) {
@@ -118,12 +118,9 @@ impl Hooks {
     }
 
     fn follow_stranger(&mut self, thread: u32) {
-        let Ok(status) = procfs::process::Process::new(thread as i32).and_then(|thread| thread.status())
-        else {
-            return;
-        };
-        let (thread, pid) = (Tracee(thread), status.tgid as u32);
-        let counts = self.executables.iter().any(|(.., user)| user.is_none_or(|user| user == status.ruid));
+        let Some(pid) = Process::of_thread(thread) else { return };
+        let counts = self.executables.iter().any(|executable| executable.admission.admits_start(thread));
+        let thread = Tracee(thread);
         if counts && self.following.iter().all(|following| following.thread != thread) {
             match thread.seize(Options::PTRACE_O_TRACEEXEC) {
                 Ok(_) => {
@@ -144,14 +141,11 @@ impl Hooks {
         let inherited = self
             .executables
             .iter()
-            .fold(self.members.get(&pid).map_or(0, |member| member.roles), |roles, (_, role, _)| {
-                roles & !role
+            .fold(self.members.get(&pid).map_or(0, |member| member.roles), |roles, executable| {
+                roles & !executable.role
             });
-        let own = self
-            .executables
-            .iter()
-            .filter(|&&(file, _, user)| Process::runs(pid, file) && Process::is_of(pid, user));
-        let roles = own.fold(inherited, |roles, (_, role, _)| roles | role);
+        let own = self.executables.iter().filter(|executable| executable.is_run_by(pid));
+        let roles = own.fold(inherited, |roles, executable| roles | executable.role);
         let executable = format!("/proc/{pid}/exe");
         let outcome = match CodeFile::open(executable.as_ref(), executable.as_ref()) {
             _ if roles == 0 => return self.retire(pid, true),

@@ -1,6 +1,5 @@
 //! Native events through the agent's hooks: the processes that have it, and those that they come to start.
 
-mod executions;
 mod family;
 pub mod hooking;
 mod image;
@@ -21,7 +20,6 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use pltrace_agent::pool::DOZING;
 use pltrace_monitor::Time;
 
-use self::executions::Executions;
 use self::family::{Following, Request};
 pub use self::image::Loadable;
 use self::lodging::{Lodging, is_pool};
@@ -31,10 +29,11 @@ use super::coverage::Coverage;
 use super::decode::Layout;
 use crate::clock;
 use crate::inject::{Memory, Stopped};
+use crate::kernel::Abilities;
 use crate::order::{Content, Item, Lane};
 use crate::pool::{Pools, Size};
 use crate::report::console;
-use crate::target::{FileIdentity, Process, Roles, Target};
+use crate::target::{Executable, Executions, Process, Roles, Target};
 
 /// Its threads wait when it is full, so each process gets only this share of `--buffer`.
 const POOLS_IN_A_BUFFER: u64 = 8;
@@ -49,8 +48,7 @@ pub struct Hooks {
     /// The agents of programs that have ended, each with its process, until they have been read out.
     departed: Vec<(u32, Member)>,
     following: Vec<Following>,
-    /// The files of `--exe`, each with its role and the user whose processes count.
-    executables: Vec<(FileIdentity, Roles, Option<u32>)>,
+    executables: Vec<Executable>,
     executions: Option<Executions>,
     exits: Epoll,
     requests: Vec<Request>,
@@ -150,10 +148,14 @@ impl Hooks {
     /// Makes the future processes of an executable targets.
     pub fn include(&mut self, target: &Target) -> Result<()> {
         if self.executions.is_none() {
+            ensure!(
+                Abilities::current()?.holds_executions(),
+                "hooking every process of a file needs Linux 6.8 or later; use --pid, or `pltrace run`"
+            );
             let executions = self.executions.insert(Executions::new()?);
             self.exits.add(executions, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
         }
-        self.executables.push((target.files[0].identity, target.role, target.user));
+        self.executables.push(target.executable());
         self.executions.iter().try_for_each(|executions| executions.add(&target.files[0]))
     }
 
@@ -249,6 +251,10 @@ impl Hooks {
 
     pub fn wake_descriptor(&self) -> BorrowedFd<'_> {
         self.exits.0.as_fd()
+    }
+
+    pub fn is_member(&self, pid: u32) -> bool {
+        self.members.contains_key(&pid)
     }
 
     pub fn has_ended(&self) -> bool {

@@ -233,7 +233,7 @@ impl<'a> Finder<'a, '_> {
             (None, None) => format!("{file} has no debug information for `{name}`"),
         };
         let help = format!(
-            "give the C types, such as `int`, `char *` or `void *`, in the pattern: `{name}({}){returning}`",
+            "build it with -g, or give the C types, such as `int`, `char *` or `void *`, in the pattern: `{name}({}){returning}`",
             arguments.join(", ")
         );
         Diagnostic::error(pattern.function.span, message).help(help)

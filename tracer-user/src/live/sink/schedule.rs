@@ -158,11 +158,11 @@ impl Schedule {
         };
         // The clocks' own calls are not this event's.
         sink.apply(&Input::Time(event.stamp.time), None);
+        // Another host gives up by itself, and says so.
+        let patience = if sink.spans_hosts { i64::MAX } else { sink.boundary().patience.nanos };
         let task = Task {
             event: OwnedEvent::of(event),
-            deadline: Some(Time::from_nanos(
-                event.stamp.time.nanos.saturating_add(sink.boundary().patience.nanos),
-            )),
+            deadline: Some(Time::from_nanos(event.stamp.time.nanos.saturating_add(patience))),
             thread,
             errands: VecDeque::new(),
             pending: None,
@@ -207,6 +207,7 @@ impl Task {
     /// Runs its rules up to their next question. `answer` is to the last.
     fn enter(&mut self, sink: &mut Sink, answer: Option<Option<Value>>) {
         sink.boundary().waiting = self.thread.take();
+        self.pending.is_none().then(|| sink.announce(self.event.stamp));
         let monitor = &mut sink.session.monitor;
         let outcome = match self.pending.take().zip(answer) {
             Some((pending, value)) => monitor.resume(pending, value),
@@ -233,7 +234,7 @@ impl Task {
                 sink.session.record(&Input::Event(self.event.get()));
             }
         }
-        sink.has_answered = true;
+        sink.pace.has_answered = true;
     }
 
     /// They must stay together with their event, whichever others overtake it.
@@ -260,7 +261,7 @@ impl Task {
             self.errands.pop_front();
             // Those of its last actions come after it in the recording.
             self.pending.is_some().then(|| self.collect_answers(sink));
-            sink.has_answered = true;
+            sink.pace.has_answered = true;
             if self.errands.is_empty() && self.pending.is_some() {
                 self.enter(sink, Some(answer));
             }

@@ -7,19 +7,22 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use pltrace_monitor::trace::Batch;
-use pltrace_monitor::{Effect, Ending, Event, EventId, Input, Observer, Time, Verdict};
+use pltrace_monitor::{Effect, Ending, Event, EventId, Input, Object, Observer, Stamp, Time, Verdict};
 
 use self::schedule::Schedule;
+use super::{Destination, Pace};
 use crate::boundary::{Boundary, Waiting};
+use crate::hosts::Origin;
 use crate::order::Released;
+use crate::service::Waits;
 use crate::session::{Outlet, Session};
 
 pub struct Sink<'a> {
     pub session: Session<'a>,
-    /// It has given a thread an order since this was cleared.
-    pub has_answered: bool,
-    /// The threads have all been let go.
-    pub is_leaving: bool,
+    pace: Pace,
+    /// How long threads have waited, if that is wanted.
+    pub waits: Option<Waits>,
+    spans_hosts: bool,
     /// Present if the spec has calls or shortcuts.
     schedule: Option<Box<Schedule>>,
     uses_exits: bool,
@@ -33,6 +36,7 @@ pub struct Sink<'a> {
 
 impl<'a> Sink<'a> {
     pub fn new(mut session: Session<'a>, boundary: Boundary) -> Self {
+        let spans_hosts = boundary.remote.is_some();
         session.monitor.observer_mut().boundary = Some(boundary);
         let spec = session.monitor.spec();
         let may_put_aside =
@@ -51,8 +55,9 @@ impl<'a> Sink<'a> {
         Self {
             is_sampled,
             session,
-            has_answered: false,
-            is_leaving: false,
+            pace: Pace::default(),
+            waits: None,
+            spans_hosts,
             schedule,
             uses_exits,
             batch: Batch::default(),
@@ -61,26 +66,14 @@ impl<'a> Sink<'a> {
         }
     }
 
-    fn boundary(&mut self) -> &mut Boundary {
+    pub fn boundary(&mut self) -> &mut Boundary {
         self.session.monitor.observer_mut().boundary.as_mut().expect("a live run has a boundary")
     }
 
-    /// Returns whether it wants more.
+    /// [`Self::take`] without gathering.
     #[inline(always)]
-    pub fn take(&mut self, released: Released) -> bool {
-        match released {
-            // Its source could not tell.
-            Released::Input(Input::Event(event)) | Released::Blocking(event, _)
-                if self.is_sampled && self.is_left_out(&event) =>
-            {
-                true
-            }
-            Released::Input(Input::Event(event)) if !self.unusual.contains(&event.id) && self.is_idle() => {
-                self.batch.add(&event);
-                self.batch.has_room() || self.apply_batch()
-            }
-            other => (self.batch.is_empty() || self.apply_batch()) && self.take_singly(other),
-        }
+    pub fn take_at_once(&mut self, released: Released) -> bool {
+        (self.batch.is_empty() || self.apply_batch()) && self.take_singly(released)
     }
 
     #[inline(never)]
@@ -113,7 +106,7 @@ impl<'a> Sink<'a> {
             }
             Released::Input(input) => (input, None),
             Released::Blocking(event, thread) => {
-                (Input::Event(event), Some(thread).filter(|_| !self.is_leaving))
+                (Input::Event(event), Some(thread).filter(|_| !self.pace.is_leaving))
             }
             Released::Servant(servant) => {
                 self.boundary().servants.push(servant);
@@ -124,7 +117,9 @@ impl<'a> Sink<'a> {
                 return true;
             }
         };
-        if let Input::Gap(_, Some(_)) = input {
+        if let Input::Gap(_, Some(1..)) = input
+            && !self.spans_hosts
+        {
             self.warn_once(
                 "events were lost; if pltrace fell behind, filter them with `when`, or raise --buffer",
             );
@@ -143,6 +138,9 @@ impl<'a> Sink<'a> {
     /// Everything else waits for any calls that this needs.
     fn apply(&mut self, input: &Input, thread: Option<Box<dyn Waiting>>) {
         self.boundary().waiting = thread;
+        if let Input::Event(event) = input {
+            self.announce(event.stamp);
+        }
         self.session.apply(input);
         self.finish_errands();
         if let (Input::Event(event), Some(thread)) = (input, self.boundary().waiting.take()) {
@@ -150,8 +148,19 @@ impl<'a> Sink<'a> {
         }
     }
 
+    /// Comes just before an event goes to the monitor.
+    #[inline(always)]
+    fn announce(&mut self, stamp: Stamp) {
+        if self.spans_hosts && Origin::of(stamp).is_unordered {
+            self.session.monitor.doubt_order();
+        }
+    }
+
     fn release(&mut self, event: &Event, thread: Box<dyn Waiting>) {
-        self.has_answered |= !thread.has_gone_on();
+        self.pace.has_answered |= !thread.has_gone_on();
+        if let Some(waits) = self.waits.as_mut().filter(|_| !thread.has_gone_on() && !thread.is_gone()) {
+            waits.add(event.stamp.time);
+        }
         if let Err(error) = thread.release() {
             let failure = format!(
                 "`{}` was not answered: {error:#}",
@@ -170,45 +179,14 @@ impl<'a> Sink<'a> {
         }
     }
 
-    /// Goes on with the events whose calls have returned.
-    pub fn poll(&mut self) {
-        if let Some(mut schedule) = self.schedule.take_if(|schedule| !schedule.is_idle()) {
-            schedule.poll(self);
-            self.schedule = Some(schedule);
-            self.admit_failures();
-        }
-    }
-
-    #[inline(always)]
-    pub fn is_idle(&self) -> bool {
-        self.schedule.as_ref().is_none_or(|schedule| schedule.is_idle())
-    }
-
-    /// Whether so many events wait for calls that further ones should stay where they are.
-    pub fn is_full(&self) -> bool {
-        self.schedule.as_ref().is_some_and(|schedule| schedule.is_full())
-    }
-
-    /// Whether a thread waits behind an event that may end without a ring: by its shortcut's report, or by running out of time.
-    pub fn holds_a_thread(&self) -> bool {
-        self.schedule.as_ref().is_some_and(|schedule| schedule.holds_a_thread())
-    }
-
-    /// Every event before this time has been seen to.
-    pub fn settled_until(&self) -> Time {
-        self.schedule.as_ref().and_then(|schedule| schedule.oldest()).unwrap_or(self.session.monitor.now())
-    }
-
-    pub fn tend(&mut self) {
-        self.boundary().commands.tend().iter().for_each(|complaint| self.warn_once(complaint));
-    }
-
-    /// The programs of `exec` get this long to end.
-    pub fn finish(self, ending: Ending, patience: Time) -> Result<Verdict> {
+    /// The programs of `exec` get the time limit to end.
+    pub fn finish(self, ending: Ending) -> Result<Verdict> {
         let see_out = |Outlet { reporter, boundary, .. }: &mut Outlet| {
             let (start, Some(boundary)) = (Instant::now(), boundary) else { return false };
             boundary.ask(None);
-            while !boundary.commands.is_idle() && (start.elapsed().as_nanos() as i64) < patience.nanos {
+            while !boundary.commands.is_idle()
+                && (start.elapsed().as_nanos() as i64) < boundary.patience.nanos
+            {
                 std::thread::sleep(Duration::from_millis(2));
                 boundary.commands.tend().iter().for_each(|complaint| reporter.warning(complaint));
             }
@@ -220,11 +198,74 @@ impl<'a> Sink<'a> {
     }
 
     /// A target can make each message differ, so only so many are kept.
-    fn warn_once(&mut self, warning: &str) {
+    pub fn warn_once(&mut self, warning: &str) {
         const MAX_WARNINGS: usize = 1000;
         if !self.warned.contains(warning) && self.warned.len() < MAX_WARNINGS {
             self.warned.insert(warning.into());
             self.session.reporter().warning(warning);
         }
+    }
+}
+
+impl Destination for Sink<'_> {
+    #[inline(always)]
+    fn take(&mut self, released: Released) -> bool {
+        match released {
+            // Its source could not tell.
+            Released::Input(Input::Event(event)) | Released::Blocking(event, _)
+                if self.is_sampled && self.is_left_out(&event) =>
+            {
+                true
+            }
+            Released::Input(Input::Event(event)) if !self.unusual.contains(&event.id) && self.is_idle() => {
+                self.batch.add(&event);
+                self.batch.has_room() || self.apply_batch()
+            }
+            other => self.take_at_once(other),
+        }
+    }
+
+    fn poll(&mut self) {
+        if let Some(mut schedule) = self.schedule.take_if(|schedule| !schedule.is_idle()) {
+            schedule.poll(self);
+            self.schedule = Some(schedule);
+            self.admit_failures();
+        }
+    }
+
+    fn tend(&mut self) -> bool {
+        self.boundary().commands.tend().iter().for_each(|complaint| self.warn_once(complaint));
+        self.session.flush()
+    }
+
+    #[inline(always)]
+    fn is_idle(&self) -> bool {
+        self.schedule.as_ref().is_none_or(|schedule| schedule.is_idle())
+    }
+
+    fn is_full(&self) -> bool {
+        self.schedule.as_ref().is_some_and(|schedule| schedule.is_full())
+    }
+
+    /// It is behind an event that may end by its shortcut's report, or by running out of time.
+    fn holds_a_thread(&self) -> bool {
+        self.schedule.as_ref().is_some_and(|schedule| schedule.holds_a_thread())
+    }
+
+    fn pace(&mut self) -> &mut Pace {
+        &mut self.pace
+    }
+
+    fn events(&self) -> u64 {
+        self.session.monitor.events()
+    }
+
+    fn next_deadline(&self) -> Option<Time> {
+        self.session.monitor.next_deadline()
+    }
+
+    fn needed_objects(&self) -> (Time, Vec<Object>) {
+        let oldest = self.schedule.as_ref().and_then(|schedule| schedule.oldest());
+        (oldest.unwrap_or(self.session.monitor.now()), self.session.monitor.stored_objects())
     }
 }

@@ -56,7 +56,7 @@ pub use pltrace_evaluator::{
 };
 pub use spec::{BroadRule, Spec, SpecError};
 pub use state_machine::{MachineError, MachineMonitor, Match, StateMachine};
-pub use syntax::ast;
+pub use syntax::{Bundle, ast};
 
 /// Runs the manual's examples as tests.
 #[cfg(doctest)]

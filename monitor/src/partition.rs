@@ -43,7 +43,8 @@ pub(crate) fn for_sample(
 
 /// An event without the key goes to every monitor, so nothing may come of it that must happen once.
 pub(crate) fn for_monitors(model: &Model) -> Result<Positions, Diagnostic> {
-    let check = |positions: Positions| {
+    let check = |mut positions: Positions| {
+        model.scopes[0].triggers().for_each(|trigger| _ = positions.entry(trigger.event).or_default());
         let is_copied = |event: &EventId| positions.get(event).is_none_or(Option::is_none);
         if let Some(event) = model.events.iter().find(|event| event.blocks && is_copied(&event.id)) {
             return Err((

@@ -12,8 +12,8 @@ use crate::compile::slicing::rule_needing_replay;
 use crate::model::{Model, Rule, ScopeKind};
 use crate::partition::Positions;
 use crate::{
-    Call, Diagnostic, EventId, EventType, Intervention, Location, Share, Sources, Span, check, partition,
-    syntax,
+    Bundle, Call, Diagnostic, EventId, EventType, Intervention, Location, Share, Sources, Span, check,
+    partition, syntax,
 };
 
 /// A spec that has been parsed and checked. Cloning it is cheap, and any number of monitors can share it.
@@ -64,7 +64,16 @@ impl Spec {
 
     /// Checks the text of a spec as if it had been read from `path`.
     pub fn parse_as(path: impl AsRef<Path>, text: &str) -> Result<Self, SpecError> {
-        let parsed = syntax::parse(path.as_ref(), text);
+        Self::from_bundle(Bundle::new(path.as_ref(), text))
+    }
+
+    /// Its files as they were read, from which another process can have the same spec whatever becomes of them.
+    pub fn bundle(&self) -> &Bundle {
+        &self.parsed.bundle
+    }
+
+    pub fn from_bundle(bundle: Bundle) -> Result<Self, SpecError> {
+        let parsed = syntax::parse(bundle);
         let (mut model, mut diagnostics) = check::check(&parsed, false);
         diagnostics.extend(parsed.diagnostics.clone());
         let has_errors = diagnostics.iter().any(|diagnostic| diagnostic.is_error);

@@ -1,10 +1,11 @@
 //! Reads a spec and the files that it imports.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use super::ast::{Item, Name, Scope, ScopeHead};
@@ -18,6 +19,17 @@ pub(crate) struct Parsed {
     pub diagnostics: Vec<Diagnostic>,
     /// Names in declarations that did not parse. Their uses are not reported again.
     pub broken_names: HashSet<SmolStr>,
+    pub bundle: Bundle,
+}
+
+/// The files of a spec as they were read. See [`Spec::bundle`](crate::Spec::bundle).
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Bundle {
+    path: PathBuf,
+    text: String,
+    /// By the path that names a file, the one without links; and by that, its text.
+    identities: BTreeMap<PathBuf, PathBuf>,
+    texts: BTreeMap<PathBuf, String>,
 }
 
 /// What the parsers of a spec's files share.
@@ -29,13 +41,33 @@ pub(super) struct Files {
     /// The open scopes and imports, each with the files that were imported into it.
     pub open: Vec<HashSet<PathBuf>>,
     bytes: usize,
+    bundle: Bundle,
 }
 
-pub(crate) fn parse(path: &Path, text: &str) -> Parsed {
-    let mut files = Files { open: vec![path.canonicalize().into_iter().collect()], ..Files::default() };
-    let items = files.parse_file(path, text);
-    let root = Scope { head: ScopeHead::File, span: Span::default(), items };
-    Parsed { root, sources: files.sources, diagnostics: files.diagnostics, broken_names: files.broken_names }
+impl Bundle {
+    pub(crate) fn new(path: &Path, text: &str) -> Self {
+        Self { path: path.into(), text: text.into(), ..Self::default() }
+    }
+
+    fn identity(&mut self, path: &Path) -> io::Result<PathBuf> {
+        let identity = self.identities.get(path).cloned().map_or_else(|| path.canonicalize(), Ok)?;
+        Ok(self.identities.entry(path.into()).or_insert(identity).clone())
+    }
+
+    fn text_of(&mut self, identity: &Path) -> io::Result<String> {
+        let text = self.texts.get(identity).cloned().map_or_else(|| read_spec_file(identity), Ok)?;
+        Ok(self.texts.entry(identity.into()).or_insert(text).clone())
+    }
+}
+
+/// It reads only the files that the bundle lacks.
+pub(crate) fn parse(mut bundle: Bundle) -> Parsed {
+    let (path, text) = (bundle.path.clone(), bundle.text.clone());
+    let mut files =
+        Files { open: vec![bundle.identity(&path).into_iter().collect()], bundle, ..Files::default() };
+    let root = Scope { head: ScopeHead::File, span: Span::default(), items: files.parse_file(&path, &text) };
+    let Files { sources, diagnostics, broken_names, bundle, .. } = files;
+    Parsed { root, sources, diagnostics, broken_names, bundle }
 }
 
 pub(crate) fn read_spec_file(path: &Path) -> io::Result<String> {
@@ -72,11 +104,11 @@ impl Files {
             Diagnostic::error(name.span, format!("cannot import {}: {error}", path.display()))
                 .help("the path is taken from the folder of this file")
         };
-        let identity = path.canonicalize().map_err(unreadable)?;
+        let identity = self.bundle.identity(&path).map_err(unreadable)?;
         if self.open.iter().any(|imported| imported.contains(&identity)) || self.bytes > limits::SPEC_BYTES {
             return Ok(Vec::new());
         }
-        let text = read_spec_file(&path).map_err(unreadable)?;
+        let text = self.bundle.text_of(&identity).map_err(unreadable)?;
         self.enter(name.span)?;
         self.open.last_mut().into_iter().for_each(|imported| imported.extend([identity.clone()]));
         let items = self.parse_file(&path, &text);

@@ -10,5 +10,6 @@ mod parser;
 mod patterns;
 mod statements;
 
+pub use files::Bundle;
 pub(crate) use files::{Parsed, parse, read_spec_file};
 pub(crate) use lexer::words;

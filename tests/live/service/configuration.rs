@@ -31,7 +31,7 @@ fn with_spec(spec: &str) -> Scratch {
 
 fn mistakes_are_named() {
     let nats = "nats: { servers: localhost }\n";
-    let cases: [(&str, String, &[&str]); 14] = [
+    let cases: [(&str, String, &[&str]); 16] = [
         ("", GOOD.replace("target", "targte"), &["pltrace.yaml:4:5", "unknown field `targte`"]),
         ("", GOOD.replace("exe", "program"), &["pltrace.yaml:4:15", "`program`", "`main_class`"]),
         ("", format!("{GOOD}    time_limit: soon\n"), &["pltrace.yaml:5:17", "such as 500ms"]),
@@ -45,6 +45,8 @@ fn mistakes_are_named() {
             &["component `front`"],
         ),
         ("", GOOD.replace("exe: /bin/true", "main_class: Shop"), &["for Java patterns alone"]),
+        ("", format!("{GOOD}output: spec.plv"), &["would be overwritten"]),
+        ("rules { work -> deny(0); }", format!("{GOOD}    engine: kernel"), &["needs the agent"]),
         ("", format!("{GOOD}    shares: 2\n"), &["through `nats`"]),
         ("", format!("{GOOD}nats: {{ servers: localhost, host: a b }}"), &["cannot name a host"]),
         (r#"rules { work -> exec("true"); }"#, GOOD.into(), &["any local user"]),

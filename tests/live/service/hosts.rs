@@ -33,7 +33,9 @@ fn pair(nats: &Nats, spec: &Path, target: &str, settings: &str, more: &str) -> (
 }
 
 fn monitors_share_the_instances() {
-    let rules = r#"foreach (round) { state { int seen; } rules { work(round) -> seen++; work(round) \ seen == 3 -> violation("{round}"); } }"#;
+    // Every share needs the event that has no key.
+    let rules = r#"events { mixed() = { mix(round) } when (round == 0) } state { int limit; } rules { mixed -> limit := 3; }
+        foreach (round) { state { int seen; } rules { work(round) -> seen++; work(round) \ seen == limit -> violation("{round}"); } }"#;
     let (nats, Setup { spec, program, target, .. }) = (Nats::start(), &mut setup(&format!("{WORK} {rules}")));
     let config = |own: &str| {
         config(nats.settings("one", ""), spec, &exe(program), &format!("shares: 3, own_shares: {own}"))
@@ -51,12 +53,13 @@ fn monitors_share_the_instances() {
     assert!(monitors.iter().flat_map(violations).all(|count| count > 200));
 
     let rival = Service::start("monitor", &config("[1]"));
-    wait_until("it gives way", || rival.log().contains("another monitor has this share"));
+    rival.await_all("state", "standing by");
     let reports = monitors.each_mut().map(Service::stop);
     assert_eq!(
         BTreeSet::from_iter(reports.iter().flat_map(|report| report.messages("violation"))).len(),
         900
     );
+    rival.await_all("violations", reports[1].summary()["violations"].clone());
 }
 
 fn a_replay_repeats_ids_but_no_action() {
@@ -92,20 +95,29 @@ fn a_replay_repeats_ids_but_no_action() {
         ["1", "2", "3", "4", "5", "6"]
     );
 
+    // Another monitor has the share for a while.
+    let mut other = Service::start("monitor", &config(nats.settings("one", ""), spec, &exe(program), ""));
+    other.await_all("violations", 6);
+    raise(&other, 8);
+    other.stop();
+    monitor.restart(pltrace());
+    monitor.await_all("violations", 8);
+    monitor.stop();
+
     // Without its checkpoint, it reads the whole stream again.
     std::fs::write(monitor.scratch.path("state/work.0.checkpoint"), "pltrace checkpoint 1\ncut").unwrap();
     monitor.restart(pltrace());
-    monitor.await_all("violations", 6);
-    raise(&monitor, 8);
+    monitor.await_all("violations", 8);
+    raise(&monitor, 10);
     let again = monitor.stop();
     let ids = BTreeSet::from_iter(again.lines.iter().filter_map(|line| line["id"].as_str()));
     assert!(
-        ids.len() == 8
+        ids.len() == 10
             && again.messages("violation").len() >= 14
             && again.messages("warning")[0].contains("damaged"),
         "{again:?}"
     );
-    assert_eq!(notes.shell("ls | cut -d- -f1 | tr -d '\\n'"), "12345678");
+    assert_eq!(notes.shell("ls | cut -d- -f1 | sort -n | tr -d '\\n'"), "12345678910");
 }
 
 fn a_monitor_asks_and_denies() {

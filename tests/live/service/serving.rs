@@ -17,7 +17,7 @@ use crate::java::Java;
 use crate::{Needs, trials, trials_of_both_engines};
 
 pub fn trials() -> Vec<Trial> {
-    let mut trials = trials_of_both_engines![Needs::Root; a_control_group_is_seen_from_each_first_call];
+    let mut trials = trials_of_both_engines![Needs::Root; a_control_group_is_seen_from_each_first_call, a_replacement_is_watched_or_known_to_be_missed];
     trials.extend(trials![Needs::Root; a_reload_keeps_what_is_unchanged, a_flood_is_summarised_and_counted, a_worker_that_dies_is_replaced, metrics_show_blocking_events]);
     trials.extend(trials_of_both_engines![Needs::Java; a_main_class_is_found_each_time_that_it_starts]);
     trials
@@ -72,6 +72,33 @@ fn a_control_group_is_seen_from_each_first_call() {
         (&report.summary()["events"], &report.summary()["verdict"]),
         (&110.into(), &"inconclusive".into())
     );
+}
+
+fn a_replacement_is_watched_or_known_to_be_missed() {
+    let (scratch, code) = (
+        Scratch::new(),
+        "PROBED void begin(int n) { USE(n); } PROBED void end(int n) { USE(-n); } int main(int n, char **words) { USE(words); begin(n); end(n); }",
+    );
+    let (program, _) = (
+        scratch.build("app", code, ""),
+        [("same", ""), ("other", "-Dend=finish")].map(|(name, flags)| scratch.build(name, code, flags)),
+    );
+    let rules = "events { begin(n) = { begin(n) } end(n) = { end(n) } } upon (begin(n)) { state { clock c; } rules { begin(n) -> reset(c); end(n) -> Done; c@2s -> violation(), Done; } }";
+    let mut service = Service::start(
+        "serve",
+        &format!("specs:\n{}", entry("work", &scratch.write("spec.plv", rules), &exe(&program), "")),
+    );
+    service.await_all("state", "watching");
+    scratch.shell("cp same app");
+    wait_until("the new one is seen", || {
+        scratch.shell("./app").is_empty() && service.status()[0]["events"] != 0
+    });
+    scratch.shell("mv other app");
+    wait_until("the lack is seen", || service.log().contains("lacks some of the spec's events"));
+    scratch.shell("./app 1");
+    service
+        .await_status("its deadline has passed", |all| all[0]["suspects"] != 0 && all[0]["instances"] == 0);
+    assert_eq!(service.stop().messages("violation"), [""; 0]);
 }
 
 fn a_reload_keeps_what_is_unchanged() {
@@ -154,10 +181,14 @@ fn a_worker_that_dies_is_replaced() {
     let mut service =
         Service::start("serve", &format!("specs:\n{}", entry("work", &setup.spec, &exe(&setup.program), "")));
     service.await_all("state", "watching");
+    setup.scratch.write("spec.plv", "no longer a spec");
+    kill(Pid::from_raw(service.workers()[0]), Signal::SIGSTOP).unwrap();
+    service.await_all("state", "stalled");
     kill(Pid::from_raw(service.workers()[0]), Signal::SIGKILL).unwrap();
     service.await_status("it is back", |all| all[0]["restarts"] == 1 && all[0]["state"] == "watching");
     setup.target.call(1, 9);
     service.await_all("events", 9);
+    assert!(service.results().messages("warning")[0].contains("its state is lost"));
     let worker = service.workers()[0];
     service.process.signal(Signal::SIGKILL);
     service.process.finish();

@@ -241,7 +241,7 @@ fn the_package_runs_as_a_service() {
     let monitor =
         "nats: { servers: localhost }\nspecs: { mail: { file: /usr/share/pltrace/specs/mail.plv } }";
     machine.run(&format!("echo '{monitor}' > /etc/pltrace/monitor.yaml; systemctl start pltrace-monitor"));
-    await_state("mail, share 0", "checking");
+    await_state("mail, share 0", "waiting");
     machine
         .run("dpkg --purge pltrace; systemctl is-active bank; ! systemctl is-active pltrace pltrace-monitor");
 }

@@ -127,7 +127,7 @@ impl Boundary {
     fn perform(&mut self, effect: Effect, arguments: &[Value], stamp: Stamp) -> Result<()> {
         let is_new =
             self.remote.as_mut().map_or(Ok(true), |remote| remote.may_perform(effect, arguments, stamp))?;
-        match (effect, &self.remote) {
+        match (effect, &mut self.remote) {
             _ if !is_new => Ok(()),
             (Effect::Exec, _) => self.commands.start(arguments),
             (_, Some(remote)) => remote.signal(&arguments[0], stamp),

@@ -28,6 +28,8 @@ pub struct Snapshot<M = Merge, W = window::State, P = Past> {
     pub past: P,
     /// The monitor's own, unless it is to start afresh.
     pub instances: Option<Bytes>,
+    #[serde(skip)]
+    pub is_cut_short: bool,
 }
 
 pub fn frame(part: &impl Serialize) -> Vec<u8> {
@@ -66,7 +68,9 @@ pub fn parse(bytes: &[u8]) -> Result<Snapshot, CheckpointError> {
         .and_then(|body| postcard::from_bytes(body).ok())
         .ok_or(CheckpointError::Damaged)?;
     // A crash can have cut the last one short, and then nothing came of it.
-    while unframe(&mut rest).and_then(|entry| snapshot.past.add_entry(entry)).is_some() {}
+    while !rest.is_empty() && !snapshot.is_cut_short {
+        snapshot.is_cut_short = unframe(&mut rest).and_then(|entry| snapshot.past.add_entry(entry)).is_none();
+    }
     Ok(snapshot)
 }
 

@@ -26,6 +26,10 @@ impl<'a> Feeder<'a> {
         Self { sink, has_clocks: courier.spec.has_clocks(), courier, max_skew, promises: Vec::new() }
     }
 
+    pub fn awaits_report(&self) -> bool {
+        !self.promises.is_empty()
+    }
+
     pub fn keep_promises(&mut self, merge: &mut Merge) {
         std::mem::take(&mut self.promises).into_iter().for_each(|promise| self.keep(promise, merge));
     }
@@ -46,7 +50,7 @@ impl<'a> Feeder<'a> {
 impl Outlet for Feeder<'_> {
     #[inline(always)]
     fn foresee(&mut self, event: &Event) {
-        self.has_clocks.then(|| self.sink.session.monitor.doubt_clocks_near(event, self.max_skew));
+        self.has_clocks.then(|| self.sink.foresee(event, self.max_skew));
     }
 
     #[inline(always)]

@@ -20,8 +20,10 @@ type Ending = Option<Result<Value, String>>;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Past {
-    /// Earlier events may have been acted on by a monitor whose state is gone.
-    acts_from: Time,
+    /// Earlier events may have been acted on by a monitor whose journal this is not.
+    pub acts_from: Time,
+    /// It tells this journal from other monitors'.
+    pub signature: Time,
     deeds: BTreeMap<Deed, VecDeque<Ending>>,
 }
 
@@ -40,7 +42,7 @@ impl Deed {
 
 impl Past {
     pub fn starting(acts_from: Time) -> Self {
-        Self { acts_from, deeds: BTreeMap::new() }
+        Self { acts_from, signature: acts_from, deeds: BTreeMap::new() }
     }
 
     pub fn add_entry(&mut self, entry: &[u8]) -> Option<()> {

@@ -13,6 +13,7 @@ mod monitor;
 mod orders;
 mod outbox;
 mod remote;
+mod rivals;
 mod roster;
 mod stream;
 mod tracer;

@@ -5,7 +5,6 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use async_nats::Message;
 use pltrace_monitor::{CheckpointError, Ending, Observer, Time};
 use tokio::sync::mpsc;
 
@@ -16,8 +15,9 @@ use super::journal::{Journal, Past};
 use super::link::{Link, PATIENCE, PAUSE};
 use super::merge::{Merge, Rules};
 use super::remote::Remote;
+use super::rivals::Rivals;
 use super::roster::{Roster, Standing};
-use super::stream::{self, Arrival, Position};
+use super::stream::{self, Arrival, Position, Publisher};
 use super::window::Window;
 use super::wire::{self, Demand, object_on_host};
 use crate::clock;
@@ -25,6 +25,8 @@ use crate::live::{Destination, Signals};
 use crate::pool::Pools;
 use crate::service::{Figures, Nats, Pulse, Task, Watcher};
 
+/// A monitor that takes a share says so in the stream, under this name that no host can have.
+const SIGNATURE: &str = "$monitor";
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(10);
 /// No regular chore takes more than one part in so many of the time.
 const CHORE_SHARE: u32 = 20;
@@ -48,9 +50,9 @@ struct Run<'a> {
     next_chores: Instant,
     /// The last watermark that the hosts were asked for, and when.
     hurried: (Time, Instant),
-    /// When it started and its pid, and the same from any other monitor of this share.
-    identity: (Time, u32),
-    rivals: mpsc::Receiver<Message>,
+    rivals: Rivals,
+    was_active: bool,
+    signer: Publisher,
 }
 
 pub fn run(task: &Task, settings: &Nats, share: u32, pools: &Pools, signals: &mut Signals) -> Result<()> {
@@ -59,14 +61,26 @@ pub fn run(task: &Task, settings: &Nats, share: u32, pools: &Pools, signals: &mu
     while stopping.is_none_or(|since: Instant| since.elapsed() < PATIENCE) {
         pools.hush();
         stopping = stopping.or(signals.say_stop().then(Instant::now));
+        let is_active = run.take_the_share();
         // Nothing new is begun while a checkpoint waits for the calls that are under way.
         let is_due = stopping.is_some() || run.next_checkpoint <= Instant::now();
-        let has_more = run.turn(is_due)?;
+        let has_more = run.turn(is_due || !is_active)?;
         if is_due && run.checkpoint_if_settled()? && stopping.is_some() {
             break;
         }
-        run.do_chores()?;
-        pulse.beat("checking", || run.figures())?;
+        is_active.then(|| run.do_chores()).transpose()?;
+        pulse.beat(
+            if run.link.trouble().is_some() {
+                "waiting"
+            } else if is_active {
+                "checking"
+            } else if run.rivals.has_heard_one {
+                "standing by"
+            } else {
+                "starting"
+            },
+            || run.figures(),
+        )?;
         if !has_more {
             let is_busy = is_due || !run.feeder.sink.is_idle() || run.hurried.0 >= run.merge.frontier;
             signals.wait(Some(pools.bell()), if is_busy { PAUSE / 20 } else { PAUSE });
@@ -90,6 +104,7 @@ fn recover(
         None => Ok(snapshot),
     });
     match restored {
+        Ok(snapshot) if snapshot.is_cut_short => Ok((snapshot, Some("the checkpoint's last entry is cut short; if a crash did not do that, one action may be repeated".into()))),
         Ok(snapshot) => Ok((snapshot, None)),
         Err(error @ CheckpointError::Newer(_)) => bail!("cannot use {}: {error}", path.display()),
         Err(error) => {
@@ -117,12 +132,24 @@ impl<'a> Run<'a> {
         );
         let (mut session, mut boundary) =
             (task.session(!task.entry.assume_fresh, Some(roster.clone()))?, task.boundary(pools)?);
-        let (Snapshot { position, mut merge, window, past, .. }, warning) =
+        let (Snapshot { position, mut merge, window, past, instances, .. }, warning) =
             recover(&path, &rules, |bytes| session.monitor.restore(bytes))?;
+        // It goes on in the middle of the stream, with no state.
+        if instances.is_none()
+            && position != Position::default()
+            && (warning.is_none() || task.entry.assume_fresh)
+        {
+            session.monitor.gap(None);
+        }
         warning.into_iter().for_each(|warning| session.reporter().warning(&warning));
         let courier = Rc::new(Courier::new(&link, &task.spec, rules.terms, &roster));
         boundary.remote = Some(
-            Remote { courier: courier.clone(), journal: Journal { past, file: None, failure: None } }.into(),
+            Remote {
+                courier: courier.clone(),
+                journal: Journal { past, file: None, failure: None },
+                signals: Vec::new(),
+            }
+            .into(),
         );
         merge.has_new_peers = true;
         let now = Instant::now();
@@ -131,7 +158,9 @@ impl<'a> Run<'a> {
             path,
             rules,
             arrivals: stream::read(&link, share, position),
-            rivals: link.listen(link.subject(format_args!("monitors.{share}")))?,
+            rivals: Rivals::new(&link, share)?,
+            was_active: false,
+            signer: Publisher::start(&link, share, SIGNATURE),
             link,
             position,
             last_arrival: now,
@@ -141,7 +170,6 @@ impl<'a> Run<'a> {
             next_checkpoint: now,
             next_chores: now,
             hurried: (Time::from_nanos(-1), now),
-            identity: (clock::wall(), std::process::id()),
         };
         run.checkpoint(true)?;
         Ok(run)
@@ -151,19 +179,47 @@ impl<'a> Run<'a> {
         &mut self.feeder.sink.boundary().remote.as_mut().expect("a monitor has one").journal
     }
 
+    /// Returns whether it has it. Whatever comes before it takes over from another was for that one to act on.
+    fn take_the_share(&mut self) -> bool {
+        const NEVER: Time = Time::from_nanos(i64::MAX);
+        let (is_active, acts_from) = (self.rivals.tend(), self.journal().past.acts_from);
+        if is_active && acts_from == NEVER || self.rivals.has_heard_one && acts_from != NEVER {
+            self.journal().past.acts_from = if is_active { clock::wall() } else { NEVER };
+            self.next_checkpoint = Instant::now();
+            let news = if is_active {
+                "this monitor takes the share over"
+            } else {
+                "another monitor has this share, so this one stands by"
+            };
+            self.feeder.sink.session.reporter().warning(news);
+        }
+        if !std::mem::replace(&mut self.was_active, is_active) && is_active {
+            let signature = wire::encode(&self.journal().past.signature);
+            self.signer.add(0, signature.into());
+        }
+        is_active
+    }
+
     /// Returns whether there is more to do at once.
     fn turn(&mut self, is_pausing: bool) -> Result<bool> {
         let (mut bytes, is_full) = (0, self.feeder.sink.is_full());
         // What has come is passed on before more is read, so that it waits in the stream and not in memory.
-        let is_behind = self.merge.next_time().is_some() && self.feeder.sink.is_idle();
+        let wants_more =
+            self.feeder.awaits_report() || !is_full && !is_pausing && self.merge.next_time().is_none();
         while bytes < BYTES_AT_ONCE
-            && !is_full
-            && !is_behind
+            && wants_more
             && let Ok(arrival) = self.arrivals.try_recv()
         {
             (self.position, self.last_arrival, bytes) =
                 (arrival.position, Instant::now(), bytes + arrival.bytes.len());
-            self.merge.add(&arrival.host, arrival.stored, arrival.bytes, &self.rules);
+            if arrival.host != SIGNATURE {
+                self.merge.add(&arrival.host, arrival.stored, arrival.bytes, &self.rules);
+            } else if let past = &mut self.journal().past
+                && arrival.bytes != wire::encode(&past.signature)
+            {
+                // Another monitor has had the share since, for all that is known until now.
+                past.acts_from = past.acts_from.max(clock::wall());
+            }
         }
         if std::mem::take(&mut self.merge.has_new_peers) {
             self.feeder.courier.roster.0.replace(self.merge.peers().cloned().collect());
@@ -171,6 +227,8 @@ impl<'a> Run<'a> {
         self.feeder.keep_promises(&mut self.merge);
         self.hurry();
         let has_more = !is_pausing && !is_full && self.window.release(&mut self.merge, &mut self.feeder);
+        let boundary = self.feeder.sink.boundary();
+        boundary.failures.extend(boundary.remote.iter_mut().flat_map(|remote| remote.failures()));
         self.feeder.sink.poll();
         if let Some(error) = self.journal().failure.take() {
             bail!("cannot write {}: {error}", self.path.display());
@@ -180,7 +238,7 @@ impl<'a> Run<'a> {
             self.checkpoint(false)?;
             bail!("a limit was reached, so the monitor starts afresh");
         }
-        Ok(has_more || !is_pausing && !is_full && !self.arrivals.is_empty())
+        Ok(has_more || (self.feeder.awaits_report() || !is_pausing && !is_full) && !self.arrivals.is_empty())
     }
 
     /// A thread waits until every host's watermark has passed its event, so they are asked for one at once.
@@ -222,6 +280,7 @@ impl<'a> Run<'a> {
             window: &window.state,
             past: &journal.past,
             instances,
+            is_cut_short: false,
         };
         journal.file = Some(checkpoint::save(path, &snapshot)?);
         self.next_checkpoint = Instant::now() + CHECKPOINT_INTERVAL.max(start.elapsed() * CHORE_SHARE);
@@ -229,21 +288,8 @@ impl<'a> Run<'a> {
     }
 
     fn do_chores(&mut self) -> Result<()> {
-        let (start, mut is_due) = (Instant::now(), self.next_chores <= Instant::now());
-        while let Ok(message) = self.rivals.try_recv() {
-            match postcard::from_bytes::<(Time, u32)>(&message.payload) {
-                Ok(other) if other < self.identity => {
-                    bail!("another monitor has this share; give each its `own_shares`")
-                }
-                Ok(other) => is_due |= other != self.identity,
-                Err(_) => {}
-            }
-        }
-        if is_due {
-            self.link.tell(
-                self.link.subject(format_args!("monitors.{}", self.share)),
-                wire::encode(&self.identity),
-            );
+        let start = Instant::now();
+        if self.next_chores <= start {
             self.release_objects()?;
             self.next_chores = Instant::now() + Duration::from_secs(1).max(start.elapsed() * CHORE_SHARE);
         }

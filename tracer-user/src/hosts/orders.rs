@@ -120,8 +120,8 @@ impl Tracer {
                 };
             }
             Demand::Release { ticket, effects } => self.release(ticket, effects),
-            Demand::Signal { name, pid } => self
-                .signal(name, pid)
+            Demand::Signal { name, pid, time } => self
+                .signal(name, pid, time)
                 .unwrap_or_else(|error| self.fail(&format!("`signal` could not be carried out: {error:#}"))),
             Demand::Keep { share, before, objects } => {
                 _ = self.kept.get_mut(share as usize).map(|kept| *kept = (before, objects))
@@ -181,18 +181,27 @@ impl Tracer {
                 ));
             }
         }
-        self.waits.add(held.time);
-        thread.release().unwrap_or_else(|error| self.fail_to_answer(&held, &format!("{error:#}")));
+        match thread.release() {
+            Ok(()) => self.waits.add(held.time),
+            Err(error) => self.fail_to_answer(&held, &format!("{error:#}")),
+        }
     }
 
-    fn signal(&self, Flat(name): Flat, pid: u32) -> Result<()> {
+    fn signal(&self, Flat(name): Flat, pid: u32, time: Time) -> Result<()> {
         self.require(Effect::Signal, std::slice::from_ref(&name), None)?;
-        let time = self
+        let last = self
             .orders
             .signallable
             .as_ref()
             .and_then(|processes| processes.get(&pid))
             .context("its process has raised no event here")?;
-        boundary::signal(&name, Stamp { time: *time, pid, tid: pid })
+        boundary::signal(
+            &name,
+            Stamp {
+                time: Time::from_nanos(time.nanos.saturating_sub(self.shift).clamp(0, last.nanos)),
+                pid,
+                tid: pid,
+            },
+        )
     }
 }

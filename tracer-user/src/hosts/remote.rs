@@ -8,12 +8,13 @@ use pltrace_monitor::{Effect, Stamp, Value};
 use super::courier::{Courier, Request, for_host};
 use super::journal::{Deed, Journal};
 use super::roster::{Origin, Standing};
-use super::wire::Demand;
+use super::wire::{Demand, Flat};
 use crate::boundary::{Errand, Outcome, Waiting};
 
 pub struct Remote {
     pub(super) courier: Rc<Courier>,
     pub(super) journal: Journal,
+    pub(super) signals: Vec<Request>,
 }
 
 fn deed(errand: &Errand) -> Deed {
@@ -32,8 +33,11 @@ impl Remote {
             Some(None) => Err(anyhow!("the monitor stopped during it, so it may not have been carried out")),
             None if !is_action => return None,
             None if !is_awaited && self.journal.is_before_its_time(errand.stamp.time) => Ok(Value::Null),
-            // No thread waits for as long as a machine takes to start again, so then the disk need not be waited for.
-            None => Err(self.journal.begin(deed(errand), !is_awaited).err()?),
+            // No thread waits for as long as a machine takes to start again, so its own call need not wait for the disk.
+            None => Err(self
+                .journal
+                .begin(deed(errand), !thread.is_some_and(|thread| thread.can_make(errand.call)))
+                .err()?),
         };
         Some((result, 0))
     }
@@ -49,16 +53,20 @@ impl Remote {
         is_new.then(|| self.journal.begin(deed, true)).transpose().map(|_| is_new)
     }
 
-    pub fn signal(&self, name: &Value, stamp: Stamp) -> Result<()> {
+    pub fn signal(&mut self, name: &Value, stamp: Stamp) -> Result<()> {
         let Origin { host, pid, .. } = Origin::of(stamp);
         ensure!(pid != 0, "its event comes from no process");
-        self.courier
-            .send(
-                host,
-                Demand::Signal { name: super::wire::Flat(name.clone()), pid },
-                self.courier.deadline(),
-            )
-            .map(drop)
+        let demand = Demand::Signal { name: Flat(name.clone()), pid, time: stamp.time };
+        self.signals.push(self.courier.send(host, demand, self.courier.deadline())?);
+        Ok(())
+    }
+
+    /// The signals that have not reached their hosts. A host reports any other failure itself.
+    pub fn failures(&mut self) -> Vec<String> {
+        let mut errors = Vec::new();
+        self.signals
+            .retain_mut(|request| request.poll().map(|(result, _)| errors.extend(result.err())).is_none());
+        errors.iter().map(|error| format!("`signal` could not be carried out: {error}")).collect()
     }
 
     /// An object has a meaning only on its own host. Without one, the event's host is preferred.

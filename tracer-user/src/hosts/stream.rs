@@ -23,7 +23,7 @@ const READ_AHEAD_BYTES: usize = 8 << 20;
 const READ_AHEAD_MESSAGES: usize = 256;
 
 /// The last message that has been read. A stream that is made anew counts from the start again.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Position {
     created: i64,
     sequence: u64,
@@ -77,9 +77,11 @@ impl Backlog {
 }
 
 impl Publisher {
-    pub fn start(link: &Link, share: u32) -> Self {
+    pub fn start(link: &Link, share: u32, sender: &str) -> Self {
         let publisher = Self(Arc::default());
-        link.runtime.spawn(publisher.clone().run(link.clone(), share));
+        link.runtime.spawn(
+            publisher.clone().run(link.clone(), link.subject(format_args!("events.{share}.{sender}"))),
+        );
         publisher
     }
 
@@ -94,9 +96,8 @@ impl Publisher {
         self.0.1.notify_one();
     }
 
-    async fn run(self, link: Link, share: u32) {
-        let (context, subject) =
-            (context(&link), link.subject(format_args!("events.{share}.{}", link.settings.host)));
+    async fn run(self, link: Link, subject: String) {
+        let context = context(&link);
         loop {
             let Some((number, _, batch)) = self.backlog().batches.front().cloned() else {
                 self.0.1.notified().await;

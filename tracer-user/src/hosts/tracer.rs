@@ -53,6 +53,8 @@ pub struct Tracer {
     watermark: Time,
     pace: Pace,
     events: u64,
+    /// On their way to the tracer.
+    lost: u64,
     pub(super) waits: Waits,
     warned: HashSet<String>,
 }
@@ -76,7 +78,7 @@ impl Tracer {
             orders: Orders::new(&link, terms, &task.spec)?,
             plays: task.entry.target.is_none().then(|| task.entry.components.keys().cloned().collect()),
             outboxes: (0..shares)
-                .map(|share| Outbox::new(Publisher::start(&link, share), terms, room))
+                .map(|share| Outbox::new(Publisher::start(&link, share, &settings.host), terms, room))
                 .collect(),
             keys: if shares == 1 {
                 BTreeMap::new()
@@ -95,7 +97,8 @@ impl Tracer {
             watermark: Time::default(),
             pace: Pace::default(),
             events: 0,
-            waits: Waits::default(),
+            lost: 0,
+            waits: Waits::new(pools.patience),
             warned: HashSet::new(),
         })
     }
@@ -187,30 +190,34 @@ impl Tracer {
     /// The gap comes before whatever those threads go on to do.
     #[inline(always)]
     fn give_up_before(&mut self, time: Time) {
-        let is_overdue =
-            |held: &Held, tracer: &Self| time.nanos - held.time.nanos >= tracer.boundary.patience.nanos;
-        while self.waiting.first_key_value().is_some_and(|(_, held)| is_overdue(held, self)) {
+        let latest = time.nanos.saturating_sub(self.boundary.patience.nanos);
+        if self.waiting.first_key_value().is_some_and(|(_, held)| held.time.nanos <= latest) {
             self.send_reports();
-            if let Some(first) = self
-                .waiting
-                .first_key_value()
-                .filter(|(_, held)| is_overdue(held, self))
-                .map(|(&ticket, _)| ticket)
+            while let Some(overdue) =
+                self.waiting.first_entry().filter(|first| first.get().time.nanos <= latest)
             {
-                self.waiting.remove(&first).into_iter().for_each(|held| self.fail_to_answer(&held, TOO_LATE));
+                let held = overdue.remove();
+                self.fail_to_answer(&held, TOO_LATE);
             }
         }
     }
 
     #[cold]
     pub(super) fn fail_to_answer(&mut self, held: &Held, reason: &str) {
+        self.waits.add(held.time);
         self.fail(&format!("`{}` was not answered: {reason}", self.spec.event_type(held.event).name));
     }
 
     /// The program has not done what the rules take it to have done.
     pub(super) fn fail(&mut self, reason: &str) {
         self.warn(reason);
-        self.outboxes.iter_mut().for_each(|outbox| outbox.gap(None));
+        self.gap(self.watermark, None);
+    }
+
+    fn gap(&mut self, since: Time, lost: Option<u64>) {
+        let since = self.on_the_wall(since);
+        self.lost += lost.unwrap_or_default();
+        self.outboxes.iter_mut().for_each(|outbox| outbox.gap(since, lost));
     }
 
     pub(super) fn warn(&mut self, warning: &str) {
@@ -249,9 +256,7 @@ impl Destination for Tracer {
                 self.give_up_before(event.stamp.time);
                 self.forward(&event, Some(thread));
             }
-            Released::Input(Input::Gap(_, lost)) => {
-                self.outboxes.iter_mut().for_each(|outbox| outbox.gap(lost))
-            }
+            Released::Input(Input::Gap(since, lost)) => self.gap(since, lost),
             Released::Input(Input::Death(time, object)) => {
                 let time = self.on_the_wall(time);
                 self.outboxes.iter_mut().for_each(|outbox| outbox.other(time, &Record::Death(object)));
@@ -275,7 +280,7 @@ impl Destination for Tracer {
             (self.on_the_wall(self.watermark), self.unreported.first().copied().unwrap_or(self.next_ticket));
         for outbox in &mut self.outboxes {
             outbox.header.keeps_objects = self.keeps_objects.get();
-            outbox.tend(watermark, reported);
+            outbox.tend((self.watermark, watermark), reported);
         }
     }
 
@@ -344,14 +349,14 @@ impl Watcher for Tracer {
         }
     }
 
-    fn end(&mut self, programs_go_on: bool) {
+    fn end(&mut self) {
         self.send_reports();
         std::mem::take(&mut self.waiting)
             .values()
             .for_each(|held| self.fail_to_answer(held, "its tracer has detached"));
         let watermark = self.on_the_wall(self.watermark);
         for outbox in &mut self.outboxes {
-            (outbox.header.parting, outbox.header.reported) = (Some(programs_go_on), self.next_ticket);
+            (outbox.header.is_last, outbox.header.reported) = (true, self.next_ticket);
             outbox.seal(watermark);
         }
     }
@@ -359,7 +364,7 @@ impl Watcher for Tracer {
     fn figures(&mut self) -> Figures {
         Figures {
             events: self.events,
-            lost: self.outboxes.iter().map(|outbox| outbox.lost).sum(),
+            lost: self.lost + self.outboxes.iter().map(|outbox| outbox.dropped).sum::<u64>(),
             lag: Time::from_nanos(clock::now().nanos - self.oldest_unsent().unwrap_or(self.watermark).nanos)
                 .as_float(),
             waits: self.waits.clone(),

@@ -1,6 +1,6 @@
 //! Looks ahead by the bound on the clocks' skew, to tell which events may be out of order, and which are missed.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use pltrace_monitor::{Closeness, Event, Input, Printable, Spec, Time};
 use serde::{Deserialize, Serialize};
@@ -42,6 +42,8 @@ pub struct State {
     peers: Vec<Peer>,
     /// Why events are being missed, if they are, and whether that has been said.
     blindness: Option<(String, bool)>,
+    /// The hosts that are in the middle of a gap.
+    gaps: BTreeSet<u16>,
     /// Before the first event, no gap matters.
     has_begun: bool,
     pub unordered: u64,
@@ -100,7 +102,9 @@ impl Window {
         }
         // What a host has missed may have come before anything that is this near.
         let falls_silent = matches!(&item.content, Content::Peer(peer) if peer.standing == Standing::Silent);
-        if self.state.has_begun && (falls_silent || matches!(item.content, Content::Gap(_))) {
+        if self.state.has_begun
+            && (falls_silent || matches!(item.content, Content::Gap(_) | Content::GapBegins))
+        {
             outlet.other(Input::Gap(self.state.time, Some(0)));
         }
         self.state.items.push_back(item);
@@ -130,7 +134,14 @@ impl Window {
         }
         let (host, has_begun) = (usize::from(items[position].host), self.state.has_begun);
         match &self.state.items[position].content {
-            &Content::Gap(lost) if has_begun || lost.is_some() => outlet.other(Input::Gap(before, lost)),
+            Content::GapBegins => {
+                self.pass_time(time, outlet);
+                self.state.gaps.insert(host as u16);
+            }
+            &Content::Gap(lost) => {
+                (has_begun || lost.is_some()).then(|| outlet.other(Input::Gap(before, lost)));
+                self.state.gaps.remove(&(host as u16));
+            }
             &Content::Death(object) => outlet.other(Input::Death(before, object)),
             Content::Warning(warning) => match merge.peers().nth(host).filter(|_| host != 0) {
                 Some(peer) => outlet.warning(&format!("host {}: {}", peer.name, Printable(warning))),
@@ -147,13 +158,15 @@ impl Window {
                 self.state.peers[host] = peer;
                 self.review_sight();
             }
-            Content::Gap(_) | Content::Event { .. } => {}
+            Content::Event { .. } => {}
         }
         true
     }
 
     fn pass_time(&mut self, time: Time, outlet: &mut impl Outlet) {
-        if self.state.blindness.is_some() && outlet.next_deadline().is_some_and(|due| due < time) {
+        if (self.state.blindness.is_some() || !self.state.gaps.is_empty())
+            && outlet.next_deadline().is_some_and(|due| due < time)
+        {
             self.admit_blindness(outlet);
         }
         self.state.time = self.state.time.max(time);
@@ -166,6 +179,8 @@ impl Window {
             (!std::mem::replace(is_said, true))
                 .then(|| outlet.warning(&format!("violations are only suspect while {reason}")));
             outlet.other(Input::Gap(self.state.time, None));
+        } else if !self.state.gaps.is_empty() {
+            outlet.other(Input::Gap(self.state.time, Some(0)));
         }
     }
 

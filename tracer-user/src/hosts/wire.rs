@@ -53,8 +53,7 @@ pub struct Header {
     pub plays: Plays,
     /// Its programs ran unseen before this life.
     pub joined_late: bool,
-    /// Present in a life's last batch: whether its programs go on unseen.
-    pub parting: Option<bool>,
+    pub is_last: bool,
     pub patience: Time,
     pub keeps_objects: bool,
     /// Its records lie between these two, and no later one is before the second.
@@ -79,6 +78,8 @@ pub enum Record<'a> {
         tid: u32,
         ticket: Option<u64>,
     },
+    /// Events are missing from here until the next gap.
+    GapBegins,
     Gap(Option<u64>),
     Death(Object),
     Warning(&'a str),
@@ -118,6 +119,7 @@ pub enum Demand {
     Signal {
         name: Flat,
         pid: u32,
+        time: Time,
     },
     /// Of the objects that were sent before a time, a share needs only these.
     Keep {

@@ -72,8 +72,10 @@ impl Members {
     pub fn admit(&mut self) {
         let Some((executions, gated)) = &self.gate else { return };
         executions.serve(|thread, file| {
-            let admitting =
-                gated.iter().filter(|gated| Some(gated.file) == file && gated.admission.admits_start(thread));
+            let admitting = gated.iter().filter(|gated| {
+                file.is_some_and(|file| file.inode == gated.file.inode)
+                    && gated.admission.admits_start(thread)
+            });
             if let Some((file, pid)) = file.zip(Process::of_thread(thread)) {
                 // An earlier `exec` with this pid may have failed, and left its entry.
                 let key = [file.inode, file.size, audience::process(pid)];

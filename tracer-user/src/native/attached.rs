@@ -31,9 +31,18 @@ pub struct Attached {
     pub programs: Vec<Program>,
     /// The patterns that are expected in a program that has yet to be started, with what to say if none is.
     pub awaited: Vec<(usize, Diagnostic)>,
-    /// The paths of `--exe`, each with the file that it last led to.
-    pub paths: Vec<(PathBuf, Executable)>,
+    pub paths: Vec<GivenPath>,
     pub state: State,
+}
+
+/// One of `--exe`.
+pub struct GivenPath {
+    pub path: PathBuf,
+    /// With the file that it last led to.
+    pub executable: Executable,
+    /// Those that its first program had, and whether its present one lacks any.
+    pub patterns: Vec<usize>,
+    pub is_lacking: bool,
 }
 
 #[derive(Default)]
@@ -83,10 +92,16 @@ impl Attached {
     }
 
     /// Takes in the executables that have replaced those of `--exe`.
-    fn follow_paths(&mut self) -> Result<()> {
+    fn follow_paths(&mut self, lane: &mut Lane) -> Result<()> {
         for position in 0..self.paths.len() {
-            let (path, Executable { file: known, role, admission }) = self.paths[position].clone();
-            if !path.metadata().is_ok_and(|metadata| known.inode != metadata.ino()) {
+            let (path, Executable { file: known, role, admission }) =
+                (self.paths[position].path.clone(), self.paths[position].executable.clone());
+            // A probe belongs to its inode, which cannot be written meanwhile. Hooks go by the contents, and hold up no writer.
+            let is_hooked = self.coverage.resolver.agent.has(role);
+            if !path
+                .metadata()
+                .is_ok_and(|metadata| known.inode != metadata.ino() || is_hooked && known != metadata.into())
+            {
                 continue;
             }
             let Ok(target) = Target::of_file(&path).map(|target| Target { role, admission, ..target }) else {
@@ -101,9 +116,22 @@ impl Attached {
                 "{} was replaced, and the new program was probed only a moment later",
                 Printable(&path.to_string_lossy())
             );
-            self.paths[position].1 = target.executable();
+            self.paths[position].executable = target.executable();
             self.coverage.blind_spots.push((self.state.last_drain, reason.clone()));
-            self.coverage.add(Program::of(&target), self.state.last_drain);
+            let (program, given) = (Program::of(&target), &mut self.paths[position]);
+            let mistakes = self.coverage.add(program.clone(), self.state.last_drain).diagnostics;
+            let found = self.coverage.resolver.patterns_in(&program);
+            let is_lacking = mistakes.iter().any(|mistake| mistake.is_error)
+                || given.patterns.iter().any(|pattern| !found.contains(pattern));
+            let lack = format!(
+                "the new {} lacks some of the spec's events, which are missed from now on; `pltrace explain` says why",
+                Printable(&path.to_string_lossy())
+            );
+            match (std::mem::replace(&mut given.is_lacking, is_lacking), is_lacking) {
+                (false, true) => lane.push(Item::at(self.state.last_drain, Content::SightEnds(lack))),
+                (true, false) => lane.push(Item::at(clock::now(), Content::SightReturns)),
+                _ => {}
+            }
             self.coverage.probes.iter_mut().try_for_each(|probes| probes.include(&target))?;
             self.hooks
                 .iter_mut()
@@ -170,7 +198,7 @@ impl Attached {
         if is_in_the_way {
             blind_spots.push((
                 clock::now(),
-                "a probed file is about to be overwritten, so pltrace lets go of it and stops".into(),
+                "a probed file is about to be overwritten, so pltrace lets go of it".into(),
             ));
         }
         let (decoder, layouts) = (&mut self.decoder, &resolver.planner.layouts);
@@ -244,7 +272,7 @@ impl Source for Attached {
 
     fn drain(&mut self, lane: &mut Lane, is_hasty: bool) -> Result<Condition> {
         if !is_hasty {
-            self.follow_paths()?;
+            self.follow_paths(lane)?;
             self.coverage.probes.iter_mut().for_each(Probes::admit);
             self.hooks.iter_mut().for_each(|hooks| hooks.tend(&mut self.coverage));
         }

@@ -36,7 +36,7 @@ use pltrace_monitor::ast::Pattern;
 use pltrace_monitor::{Diagnostic, Language, Spec};
 
 use self::agent_plan::{AgentPlan, Needs};
-use self::attached::Attached;
+use self::attached::{Attached, GivenPath};
 use self::coverage::Coverage;
 use self::hooks::Hooks;
 use self::program::Program;
@@ -184,6 +184,16 @@ impl Resolved for Planned {
         let hooks = (!hooked.is_empty())
             .then(|| Hooks::attach(&hooked, &buffers.pools, buffers.bytes, &mut coverage))
             .transpose()?;
+        let given = |(target, program): (&Target, &Program)| {
+            let patterns = coverage.resolver.patterns_in(program);
+            Some(GivenPath {
+                path: target.given_path.clone()?,
+                executable: target.executable(),
+                patterns,
+                is_lacking: false,
+            })
+        };
+        let paths = targets.iter().zip(&programs).filter_map(given).collect();
         Ok(Box::new(Attached {
             coverage,
             hooks,
@@ -191,10 +201,7 @@ impl Resolved for Planned {
             relay,
             programs,
             awaited,
-            paths: targets
-                .iter()
-                .filter_map(|target| Some((target.given_path.clone()?, target.executable())))
-                .collect(),
+            paths,
             state: Default::default(),
         }))
     }

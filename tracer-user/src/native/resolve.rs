@@ -71,6 +71,20 @@ impl Resolver {
         self.patterns[pattern].0
     }
 
+    /// Those that its files have been found to have.
+    pub fn patterns_in(&self, program: &Program) -> Vec<usize> {
+        let has = |&pattern: &usize| {
+            program
+                .files
+                .iter()
+                .any(|file| self.searched.get(&(file.identity, pattern)).is_some_and(|&(_, has_it)| has_it))
+        };
+        (0..self.patterns.len())
+            .filter(|&pattern| self.roles_of(pattern) & program.roles != 0)
+            .filter(has)
+            .collect()
+    }
+
     /// Without any, and with no calls to make, it only relays.
     pub fn has_patterns(&self) -> bool {
         !self.patterns.is_empty() || super::has_calls(&self.spec)

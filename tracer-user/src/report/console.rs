@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::sync::OnceLock;
 
+use anstream::ColorChoice;
 use anstyle::{AnsiColor, Style};
 use libsystemd::logging::{Priority, connected_to_journal, journal_send};
 use pltrace_monitor::{Printable, Spec, SpecError};
@@ -45,7 +46,12 @@ pub fn say(Level(label, style, priority): Level, message: &str, fields: &[(&str,
     };
     if !SERVICE.get().is_some_and(|service| service.has_journal && send().is_ok()) {
         // In one write, since the service's processes share the stream.
-        _ = anstream::stderr().write_all(format!("{style}{label}:{style:#} {message}\n").as_bytes());
+        let style = if anstream::AutoStream::choice(&std::io::stderr()) == ColorChoice::Never {
+            Style::new()
+        } else {
+            style
+        };
+        _ = std::io::stderr().write_all(format!("{style}{label}:{style:#} {message}\n").as_bytes());
     }
 }
 

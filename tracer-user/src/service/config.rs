@@ -83,7 +83,7 @@ pub struct Nats {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "one of them, or a list")]
+#[serde(untagged, expecting = "expected some text, or a list of texts")]
 pub enum OneOrMany<T> {
     One(T),
     Many(Vec<T>),

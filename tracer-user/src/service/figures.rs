@@ -43,6 +43,9 @@ pub struct Figures {
 pub struct Waits {
     pub buckets: [u64; WAIT_BOUNDS.len()],
     pub seconds: f64,
+    /// No thread waits longer, however late pltrace is.
+    #[serde(skip)]
+    limit: Time,
 }
 
 /// When the figures were last sent, and in which state.
@@ -50,9 +53,13 @@ pub struct Waits {
 pub struct Pulse(Option<(Instant, &'static str)>);
 
 impl Waits {
+    pub fn new(limit: Time) -> Self {
+        Self { limit, ..Self::default() }
+    }
+
     /// One that began then has just ended.
     pub fn add(&mut self, start: Time) {
-        let seconds = Time::from_nanos(clock::now().nanos - start.nanos).as_float();
+        let seconds = Time::from_nanos(clock::now().nanos - start.nanos).min(self.limit).as_float();
         self.buckets[WAIT_BOUNDS.partition_point(|&bound| bound < seconds)] += 1;
         self.seconds += seconds;
     }

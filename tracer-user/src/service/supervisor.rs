@@ -7,7 +7,7 @@ use std::process::Stdio;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use libsystemd::daemon::{NotifyState, notify, watchdog_enabled};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -23,10 +23,13 @@ use super::config::{Entry, Nats};
 use super::task::Plan;
 use super::worker::Job;
 use super::{Figures, Role, metrics, status};
-use crate::report::{console, files};
+use crate::report::{ServiceLog, console, files};
 
-/// A worker that says nothing for this long is killed. Attaching can take a good part of that.
-const WORKER_PATIENCE: Duration = Duration::from_secs(120);
+/// A worker that says nothing for this long is shown as stalled.
+const STALL: Duration = Duration::from_secs(5);
+/// It is killed after this long and twice its time limit, since new processes may be waiting for it. Attaching gets longer.
+const WORKER_PATIENCE: Duration = Duration::from_secs(20);
+const ATTACH_PATIENCE: Duration = Duration::from_secs(300);
 /// One gets this long to detach, and the service waits this long for all to start before it is ready.
 const STOP_PATIENCE: Duration = Duration::from_secs(30);
 const START_PATIENCE: Duration = Duration::from_secs(60);
@@ -142,7 +145,7 @@ impl Supervisor {
     }
 
     async fn follow(&mut self, plan: &mut Plan) {
-        let mut wanted = BTreeMap::new();
+        let (mut wanted, mut specs) = (BTreeMap::new(), BTreeMap::new());
         for task in std::mem::take(&mut plan.tasks) {
             let (fingerprint, all) = (task.spec.fingerprint(), 0..task.entry.shares.get());
             let shares = match plan.role {
@@ -152,6 +155,7 @@ impl Supervisor {
                     .map(Some)
                     .collect(),
             };
+            specs.insert(task.name.clone(), task.spec.bundle().clone());
             let settings = (Entry { own_shares: None, ..task.entry }, task.nats, fingerprint);
             wanted.extend(shares.into_iter().map(|share| ((task.name.clone(), share), settings.clone())));
         }
@@ -168,7 +172,8 @@ impl Supervisor {
                 state,
                 name,
                 share,
-                fingerprint: settings.2,
+                spec: specs[&label.0].clone(),
+                is_restart: false,
             };
             self.workers.entry(label.clone()).or_insert_with(|| {
                 self.board
@@ -176,10 +181,11 @@ impl Supervisor {
                     .workers
                     .insert(label.clone(), Figures { state: "starting".into(), ..Figures::default() });
                 let (stop, stopped) = watch::channel(());
+                let patience = WORKER_PATIENCE + 2 * Duration::from_nanos(settings.0.time_limit.nanos as u64);
                 Worker {
                     settings,
                     stop,
-                    ended: spawn_local(keep_running(job, label, self.board.clone(), stopped)),
+                    ended: spawn_local(keep_running((job, patience), label, self.board.clone(), stopped)),
                 }
             });
         }
@@ -195,30 +201,43 @@ impl Supervisor {
     }
 }
 
-async fn keep_running(job: Job, label: Label, board: SharedBoard, mut stopped: watch::Receiver<()>) {
+async fn keep_running(
+    (mut job, patience): (Job, Duration),
+    label: Label,
+    board: SharedBoard,
+    mut stopped: watch::Receiver<()>,
+) {
     let (mut restarts, mut pause) = (0, Duration::ZERO);
     loop {
         let start = Instant::now();
         let post =
             |figures| _ = board.borrow_mut().workers.insert(label.clone(), Figures { restarts, ..figures });
-        let Err(error) = run_once(&job, &post, &mut stopped).await else { return };
+        let Err(error) = run_once((&job, patience), &post, &mut stopped).await else { return };
         pause = if start.elapsed() > LONGEST_PAUSE { Duration::ZERO } else { pause };
         pause = (pause * 2).clamp(Duration::from_millis(500), LONGEST_PAUSE);
-        post(Figures {
-            state: "failing".into(),
-            reason: Some(format!("{error:#}; the log says why")),
-            ..Figures::default()
-        });
+        post(Figures { state: "failing".into(), reason: Some(format!("{error:#}")), ..Figures::default() });
         if timeout(pause, stopped.changed()).await.is_ok() {
             return;
         }
-        console::warning(&format!("{}: {error:#}, and is started again", job.name));
-        restarts += 1;
+        let warning = format!("the worker of {} is started again, since {error:#}", job.name);
+        // A monitor loses nothing by that.
+        match ServiceLog::new(&job.name, &job.output, None).ok().filter(|_| job.role == Role::Serve) {
+            Some(mut log) => {
+                log.warning(&format!("{warning}; its state is lost, and events were missed"));
+                log.flush();
+            }
+            None => console::warning(&warning),
+        }
+        (restarts, job.is_restart) = (restarts + 1, true);
     }
 }
 
 /// It succeeds only if it was told to stop.
-async fn run_once(job: &Job, post: &impl Fn(Figures), stopped: &mut watch::Receiver<()>) -> Result<()> {
+async fn run_once(
+    (job, patience): (&Job, Duration),
+    post: &impl Fn(Figures),
+    stopped: &mut watch::Receiver<()>,
+) -> Result<()> {
     let mut command = Command::new("/proc/self/exe");
     command
         .arg0("pltrace")
@@ -228,11 +247,20 @@ async fn run_once(job: &Job, post: &impl Fn(Figures), stopped: &mut watch::Recei
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
     child.stdin.take().context("it has no input")?.write_all(&serde_json::to_vec(job)?).await?;
     let mut lines = BufReader::new(child.stdout.take().context("it has no output")?).lines();
+    let (mut last, mut heard) = (Figures { state: "starting".into(), ..Figures::default() }, Instant::now());
     loop {
         tokio::select! {
-            line = timeout(WORKER_PATIENCE, lines.next_line()) => match line.context("its worker hung")?? {
-                Some(line) => post(serde_json::from_str(&line)?),
-                None => break,
+            line = timeout(STALL, lines.next_line()) => match line {
+                Ok(line) => {
+                    let Some(line) = line? else { break };
+                    (last, heard) = (serde_json::from_str(&line)?, Instant::now());
+                    post(last.clone());
+                }
+                Err(_) if last.state == "starting" => ensure!(heard.elapsed() < ATTACH_PATIENCE, "it hung while attaching"),
+                Err(_) => {
+                    ensure!(heard.elapsed() < patience, "it hung");
+                    post(Figures { state: "stalled".into(), lag: last.lag + heard.elapsed().as_secs_f64(), ..last.clone() });
+                }
             },
             _ = stopped.changed() => {
                 child.id().into_iter().try_for_each(|pid| kill(Pid::from_raw(pid as i32), Signal::SIGTERM))?;
@@ -243,7 +271,7 @@ async fn run_once(job: &Job, post: &impl Fn(Figures), stopped: &mut watch::Recei
         }
     }
     match child.wait().await? {
-        status if status.signal().is_some() => bail!("its worker was ended by {status}"),
-        _ => bail!("its worker has stopped"),
+        status if status.signal().is_some() => bail!("it was ended by {status}"),
+        _ => bail!("it stopped{}", last.reason.map(|reason| format!(": {reason}")).unwrap_or_default()),
     }
 }

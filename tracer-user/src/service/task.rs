@@ -6,16 +6,16 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use pltrace_monitor::{Diagnostic, Spec};
+use pltrace_monitor::{Diagnostic, EventType, Spec};
 
 use super::Role;
 use super::config::{Config, Entry, Nats};
 use crate::boundary::{self, Boundary};
-use crate::cli::{Live, OutputFormat, Shared};
+use crate::cli::{Engine, Live, OutputFormat, Shared};
 use crate::hosts::{self, Roster};
 use crate::pool::Pools;
 use crate::privileges::{self, Identity};
-use crate::report::{Reporter, ServiceLog, console};
+use crate::report::{Reporter, ServiceLog, console, files};
 use crate::session::Session;
 use crate::technology::Unresolved;
 use crate::{clock, java, target};
@@ -41,6 +41,7 @@ pub struct Task {
     pub state: PathBuf,
     pub output: PathBuf,
     pub live: Live,
+    pub has_lost_state: bool,
     shared: Shared,
 }
 
@@ -73,6 +74,12 @@ impl Plan {
         let text = read(path)?;
         require_guarded(path)?;
         let mut plan = Self::parse(role, path, text)?;
+        let output = plan.output();
+        ensure!(
+            output.metadata().ok().is_none_or(|found| found.is_file()),
+            "the output, {}, is not a regular file",
+            output.display()
+        );
         [plan.output(), plan.state()].iter().try_for_each(|path| require_guarded_place(path))?;
         match &plan.config.nats {
             Some(nats) => check_nats(nats).with_context(|| format!("{}: nats", path.display()))?,
@@ -84,8 +91,9 @@ impl Plan {
         }
         let names = plan.config.specs.iter().filter(|(_, entry)| role == Role::Serve || !entry.local);
         plan.tasks = names
-            .map(|(name, _)| {
-                plan.task(&name.0).with_context(|| format!("{}: specs.{}", path.display(), name.0))
+            .map(|(name, entry)| {
+                plan.load_task(&name.0, entry)
+                    .with_context(|| format!("{}: specs.{}", path.display(), name.0))
             })
             .collect::<Result<_>>()?;
         plan.tasks.iter().for_each(|task| console::spec_warnings(&task.spec));
@@ -109,20 +117,32 @@ impl Plan {
         self.config.metrics.unwrap_or(Some(([127, 0, 0, 1], self.role.defaults().metrics_port).into()))
     }
 
-    pub fn task(&self, name: &str) -> Result<Task> {
-        let (_, entry) =
-            self.config.specs.iter().find(|(own, _)| own.0 == name).context("there is no such spec")?;
+    fn load_task(&self, name: &str, entry: &Entry) -> Result<Task> {
         let spec = Spec::load(&entry.file)?;
         spec.sources().files().try_for_each(|file| require_guarded(file.as_ref()))?;
+        let programs = entry.selectors().flat_map(|(_, selector)| selector.programs.clone());
+        let inputs = spec.sources().files().map(PathBuf::from).chain(programs).chain([self.path.clone()]);
+        files::keep_apart(inputs.collect(), [&self.output()].into_iter())?;
+        entry.record.iter().try_for_each(|folder| require_guarded_place(folder))?;
+        let task = self.task(name, spec)?;
+        Identity::to_run_as(&task.live)?;
+        (self.role == Role::Serve).then(|| task.check_targets()).transpose()?;
+        task.check_hosts().map(|()| task)
+    }
+
+    pub fn task(&self, name: &str, spec: Spec) -> Result<Task> {
+        let (_, entry) =
+            self.config.specs.iter().find(|(own, _)| own.0 == name).context("there is no such spec")?;
         let Entry { engine, buffer, time_limit, sample, max_instances, .. } = *entry;
         let recording =
             |folder: &PathBuf| folder.join(format!("{name}-{}.jsonl", clock::wall().nanos / 1_000_000));
-        let task = Task {
+        Ok(Task {
             name: name.into(),
             entry: entry.clone(),
             spec: sample.map_or(Ok(spec.clone()), |share| spec.sampled(share))?,
             nats: self.config.nats.clone().filter(|_| !entry.local),
             state: self.state(),
+            has_lost_state: false,
             output: self.output(),
             live: Live { duration: None, engine, buffer, time_limit, sample, run_as: entry.run_as.clone() },
             shared: Shared {
@@ -133,11 +153,7 @@ impl Plan {
                 stop_on_violation: false,
                 max_instances,
             },
-        };
-        entry.record.iter().try_for_each(|folder| require_guarded_place(folder))?;
-        Identity::to_run_as(&task.live)?;
-        (self.role == Role::Serve).then(|| task.check_targets()).transpose()?;
-        task.check_hosts().map(|()| task)
+        })
     }
 }
 
@@ -177,6 +193,16 @@ impl Task {
             .filter(|_| entry.target.is_none() && self.nats.is_none())
         {
             bail!("nothing plays the component `{name}`; add it to `components`");
+        }
+        let needs_agent = |event: &EventType| {
+            event.blocks || event.sources.iter().any(|source| java::is_java(&source.pattern))
+        };
+        if let Some(event) = self
+            .host_spec()
+            .events()
+            .find(|event| entry.engine == Engine::Kernel && !event.is_elsewhere && needs_agent(event))
+        {
+            bail!("`{}` needs the agent, which `engine: kernel` never loads", event.name);
         }
         let mut mistakes = Vec::new();
         for (component, selector) in entry.selectors() {
@@ -239,7 +265,7 @@ impl Task {
     pub fn session(&self, joined_late: bool, roster: Option<Roster>) -> Result<Session<'_>> {
         let mut reporter = Reporter::new(&self.spec, &self.shared)?;
         reporter.service = Some(ServiceLog::new(&self.name, &self.output, roster)?.into());
-        self.entry.record.iter().try_for_each(|folder| crate::report::files::create_folder(folder))?;
+        self.entry.record.iter().try_for_each(|folder| files::create_folder(folder))?;
         Session::new(&self.spec, &self.shared, joined_late, reporter)
     }
 

@@ -27,7 +27,7 @@ pub trait Watcher: Destination {
     /// Comes before each attachment.
     fn begin(&mut self, _joined_late: bool) {}
 
-    fn end(&mut self, programs_go_on: bool);
+    fn end(&mut self) {}
 
     fn figures(&mut self) -> Figures;
 }
@@ -51,9 +51,10 @@ pub fn watch<D: Watcher>(
         Search { task, finder: Finder::new(task)?, pulse: Pulse::default(), said: String::new() };
     let mut destination: Option<D> = None;
     while let Some((targets, sources)) = search.attach(pools, signals, destination.as_mut())? {
-        let is_running = || targets.iter().any(Target::is_running);
-        let joined_late = is_running();
-        let sink = destination.take().map_or_else(|| open(joined_late && !task.entry.assume_fresh), Ok)?;
+        let joined_late = targets.iter().any(Target::is_running);
+        let sink = destination
+            .take()
+            .map_or_else(|| open(joined_late && !task.entry.assume_fresh || task.has_lost_state), Ok)?;
         let sink = destination.insert(sink);
         sink.begin(joined_late);
         let attachment = Attachment::start(sources, sink, &task.live, pools)?;
@@ -76,7 +77,7 @@ pub fn watch<D: Watcher>(
             missed.is_none() && outcome.is_ok()
         })?;
         outcome?;
-        sink.end(is_running());
+        sink.end();
         if !sink.tend() {
             break;
         }
@@ -84,6 +85,10 @@ pub fn watch<D: Watcher>(
         (!signals.say_stop()).then(|| signals.wait(None, WATCHING_INTERVAL));
     }
     Ok(destination)
+}
+
+fn figures(destination: &mut Option<&mut impl Watcher>) -> Figures {
+    destination.as_mut().map(|destination| destination.figures()).unwrap_or_default()
 }
 
 type Attached = (Vec<Target>, Vec<Box<dyn Source>>);
@@ -112,7 +117,11 @@ impl Search<'_> {
                 {
                     None
                 }
-                Ok(survey) => match self.install(&survey, pools) {
+                Ok(survey) => match self
+                    .pulse
+                    .beat("starting", || figures(&mut destination))
+                    .and_then(|()| self.install(&survey, pools))
+                {
                     Ok(attached) => return Ok(Some(attached)).inspect(|_| self.said.clear()),
                     Err(error) => {
                         (failed, pause) = (Some((survey, Instant::now())), LONGEST_PAUSE.min(pause * 2));
@@ -120,12 +129,10 @@ impl Search<'_> {
                     }
                 },
             };
-            let figures =
-                || destination.as_mut().map(|destination| destination.figures()).unwrap_or_default();
             self.pulse.beat(state, || Figures {
                 reason: Some(self.said.clone()),
                 lag: 0.0,
-                ..{ figures }()
+                ..figures(&mut destination)
             })?;
             destination.iter_mut().for_each(|destination| _ = destination.tend());
             signals.wait(None, interval);
@@ -155,8 +162,6 @@ impl Watcher for Sink<'_> {
             self.take(Released::Input(Input::Gap(self.session.monitor.now(), None)));
         }
     }
-
-    fn end(&mut self, _: bool) {}
 
     fn figures(&mut self) -> Figures {
         let (summary, monitor) = (self.session.monitor.summary(), &self.session.monitor);

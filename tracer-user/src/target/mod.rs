@@ -180,7 +180,10 @@ impl std::fmt::Display for Target {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self.pid() {
             Some(pid) => write!(f, "{} ({pid})", self.files[0].name()),
-            None => write!(f, "every process of {}", Printable(&self.files[0].path.to_string_lossy())),
+            None => {
+                let which = if self.admission == Admission::default() { "every" } else { "every selected" };
+                write!(f, "{which} process of {}", Printable(&self.files[0].path.to_string_lossy()))
+            }
         }
     }
 }

@@ -19,6 +19,7 @@ pub enum Content {
         ticket: Option<u64>,
         arguments: SmallVec<[Value; 3]>,
     },
+    GapBegins,
     Gap(Option<u64>),
     Death(Object),
     Warning(String),
@@ -107,6 +108,7 @@ impl Records {
                     false => Content::Event { id: event.id, pid, tid, ticket, arguments },
                 }
             }
+            Record::GapBegins => Content::GapBegins,
             Record::Gap(lost) => Content::Gap(lost),
             Record::Death(object) => Content::Death(object_on_host(object, host)),
             Record::Warning(warning) => Content::Warning(warning.into()),

@@ -22,6 +22,8 @@ use super::wire::{self, Header, Report, Terms};
 
 /// A longer pause of the whole stream is the server's, and counts against no host.
 const MAX_STEP_NANOS: i64 = Time::NANOS_PER_SECOND;
+/// Two lives of one host that send within this of each other are two tracers.
+const TWIN_NANOS: i64 = 2 * Time::NANOS_PER_SECOND;
 const REVIEW_NANOS: i64 = 100_000_000;
 /// Once so much has come in while one host holds it back, that host is silent.
 const MAX_BACKLOG_BYTES: u64 = 1 << 30;
@@ -67,6 +69,10 @@ pub struct Merge {
 struct Host {
     peer: Peer,
     life: Time,
+    /// Its life before that, and the stream's age when each of the two last sent a batch.
+    earlier_life: Time,
+    lives_heard: [i64; 2],
+    is_refused: bool,
     next_number: u64,
     events: u64,
     watermark: Time,
@@ -124,8 +130,12 @@ impl Merge {
     }
 
     fn refuse(&mut self, number: u16, reason: &str) {
-        self.hosts[usize::from(number)].heard = self.age;
-        self.change(number, Standing::Silent, &format!("{reason}, so its events are missed"));
+        let host = &mut self.hosts[usize::from(number)];
+        host.heard = self.age;
+        if !std::mem::replace(&mut host.is_refused, true) {
+            self.notify(number, Content::Warning(format!("{reason}, so its events are missed")));
+        }
+        self.change(number, Standing::Silent, "");
     }
 
     /// Zero if it can have none.
@@ -150,7 +160,20 @@ impl Merge {
 
     fn add_batch(&mut self, number: u16, header: &Header, records: Bytes) {
         let host = &mut self.hosts[usize::from(number)];
-        let is_new = std::mem::replace(&mut host.life, header.life) != header.life;
+        let is_known = host.life != Time::default();
+        if let Some(own) =
+            [host.life, host.earlier_life].iter().position(|&life| is_known && life == header.life)
+        {
+            host.lives_heard[own] = self.age;
+            if self.age - host.lives_heard[1 - own] < TWIN_NANOS {
+                return self.refuse(number, "two tracers have this name");
+            }
+        }
+        let (is_new, earlier) = (host.life != header.life, std::mem::replace(&mut host.life, header.life));
+        host.is_refused = false;
+        if is_new {
+            (host.earlier_life, host.lives_heard) = (earlier, [self.age, -TWIN_NANOS]);
+        }
         if !is_new && header.number < host.next_number {
             return;
         }
@@ -162,6 +185,9 @@ impl Merge {
         host.offset = measured
             .map(|(_, sent, answered)| (ahead(sent), ahead(answered)))
             .or(host.offset.filter(|_| !is_new));
+        // After its clock has stepped back, its stamps stay ahead until that has caught up.
+        let stamped = header.watermark.nanos.saturating_sub(self.stored.nanos);
+        host.offset = host.offset.map(|(least, most)| (least.max(stamped), most.max(stamped)));
         (host.next_number, host.events, host.stored) = (
             header.number.saturating_add(1),
             header.events_before.saturating_add(header.events),
@@ -179,23 +205,21 @@ impl Merge {
             (host.peer.plays, host.peer.patience, host.heard) =
                 (header.plays.clone(), header.patience, self.age);
             // Its programs have run unseen since its last life, or for all that is known, since they started.
-            if header.joined_late || before != Standing::Gone {
+            if header.joined_late || is_known {
                 self.change(
                     number,
                     Standing::Silent,
                     if before == Standing::Present { "its tracer has started again" } else { "" },
                 );
-                let host = &mut self.hosts[usize::from(number)];
-                host.last = host.last.max(header.start);
-                self.notify(number, Content::Gap(None));
+                self.miss_until(number, header.start, None);
             }
         }
         if header.number != expected.0 {
             self.notify(number, Content::Warning("some of its batches were never read".into()));
-            self.notify(
-                number,
-                Content::Gap(Some(header.events_before.saturating_sub(expected.1)).filter(|&lost| lost > 0)),
-            );
+            // Those from before the monitor knew of it may have been checked by an earlier one.
+            let lost =
+                Some(header.events_before.saturating_sub(expected.1)).filter(|&lost| lost > 0 && is_known);
+            self.miss_until(number, header.start, lost);
         }
         let keeps_up = header.watermark > self.frontier;
         if is_new || keeps_up {
@@ -217,13 +241,16 @@ impl Merge {
         }
         (host.last, host.heard) = (host.last.max(watermark), if keeps_up { self.age } else { host.heard });
         self.awaited = self.awaited.max(header.awaited.unwrap_or_default().min(watermark));
-        match header.parting {
-            Some(true) => {
-                self.change(number, Standing::Silent, "its tracer has detached, so its events are missed")
-            }
-            Some(false) => self.change(number, Standing::Gone, ""),
-            None => {}
+        if header.is_last {
+            self.change(number, Standing::Silent, "its tracer has detached, so its events are missed");
         }
+    }
+
+    fn miss_until(&mut self, number: u16, end: Time, lost: Option<u64>) {
+        self.notify(number, Content::GapBegins);
+        let host = &mut self.hosts[usize::from(number)];
+        host.last = host.last.max(end);
+        self.notify(number, Content::Gap(lost));
     }
 
     fn change(&mut self, number: u16, standing: Standing, warning: &str) {

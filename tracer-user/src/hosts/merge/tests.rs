@@ -132,8 +132,22 @@ fn a_batch_that_comes_twice_counts_once_and_one_that_is_gone_is_counted() {
     stream.add("a", (100, 0), &[(10, 1)]);
     stream.0.push(stream.0[2].clone());
     stream.add("a", (200, 0), &[(110, 1), (120, 1)]).0.pop();
-    stream.add("a", (300, 0), &[(210, 1)]).add("b", (300, 0), &[]);
-    assert_eq!(stream.read(), ["10", "gap", "host a: some of its batches were never read", "lost 2", "210"]);
+    stream.add("a", (300, 0), &[(210, 1)]).add("b", (300, 0), &[(150, 2), (170, 2)]);
+    assert_eq!(
+        stream.read(),
+        [
+            "10",
+            "gap",
+            "host a: some of its batches were never read",
+            "gap",
+            "150",
+            "gap",
+            "170",
+            "gap",
+            "lost 2",
+            "210"
+        ]
+    );
 }
 
 #[test]
@@ -174,6 +188,31 @@ fn clocks_that_differ_by_more_than_the_bound_are_found() {
             && seen.ends_with(&["gap".into(), "700".into()]),
         "{seen:?}"
     );
+}
+
+#[test]
+fn stamps_that_stay_ahead_of_a_corrected_clock_are_not_trusted() {
+    let mut stream = two_hosts();
+    for turn in 1..5 {
+        stream.add("a", (200 * turn, 0), &[(700, 1)][..usize::from(turn == 4)]).add(
+            "b",
+            (1500, 1500 - 200 * turn),
+            &[],
+        );
+        stream.1.get_mut("b").unwrap().round_trip = Some((turn as u64, at(200 * turn), at(200 * turn + 1)));
+    }
+    assert!(stream.read().ends_with(&["gap".into(), "700".into()]), "{:?}", stream.read());
+}
+
+#[test]
+fn two_tracers_with_one_name_are_found() {
+    let (mut stream, mut twin) = (two_hosts(), Stream::default());
+    twin.1.insert("b", Header { life: at(150), start: at(150), ..Header::default() });
+    for turn in 1..20 {
+        stream.add("a", (200 * turn, 0), &[]).add("b", (200 * turn, 0), &[]);
+        stream.0.extend(twin.add("b", (200 * turn + 50, 0), &[]).0.pop());
+    }
+    assert_eq!(stream.read(), ["host b: its tracer has started again", "host b: two tracers have this name"]);
 }
 
 #[test]

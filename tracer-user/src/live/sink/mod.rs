@@ -148,6 +148,12 @@ impl<'a> Sink<'a> {
         }
     }
 
+    /// See [`Monitor::doubt_clocks_near`](pltrace_monitor::Monitor::doubt_clocks_near).
+    pub fn foresee(&mut self, event: &Event, bound: Time) {
+        self.session.monitor.doubt_clocks_near(event, bound);
+        self.schedule.iter_mut().for_each(|schedule| schedule.hold_foresight(event, bound));
+    }
+
     /// Comes just before an event goes to the monitor.
     #[inline(always)]
     fn announce(&mut self, stamp: Stamp) {
@@ -158,7 +164,7 @@ impl<'a> Sink<'a> {
 
     fn release(&mut self, event: &Event, thread: Box<dyn Waiting>) {
         self.pace.has_answered |= !thread.has_gone_on();
-        if let Some(waits) = self.waits.as_mut().filter(|_| !thread.has_gone_on() && !thread.is_gone()) {
+        if let Some(waits) = self.waits.as_mut().filter(|_| !thread.has_gone_on()) {
             waits.add(event.stamp.time);
         }
         if let Err(error) = thread.release() {

@@ -17,6 +17,9 @@ const MAX_HELD_FOR_REPORT: usize = 8 * MAX_HELD;
 /// Past this, comparing an event with all that is held would take longer than holding it too.
 const MAX_CLAIMS: usize = 1024;
 
+/// An event that no thread waits for starts no call while so many are under way.
+const MAX_UNAWAITED: usize = 128;
+
 pub struct Schedule {
     dependencies: Dependencies,
     of_time: Claims,
@@ -40,6 +43,8 @@ struct OwnedEvent {
 
 enum Held {
     Event(OwnedEvent, Option<Box<dyn Waiting>>),
+    /// An event that is still to come, and the bound on its time.
+    Foresight(OwnedEvent, Time),
     Other(Input<'static>),
 }
 
@@ -118,7 +123,9 @@ impl Schedule {
         let held = match *input {
             Input::Event(event) => {
                 let (claims, time) = (self.dependencies.of_event(&event), event.stamp.time);
-                if can_pass_time(time) && !self.claimed.conflict(&claims) {
+                let is_one_too_many =
+                    thread.is_none() && self.tasks.len() >= MAX_UNAWAITED && self.calling.contains(&event.id);
+                if can_pass_time(time) && !is_one_too_many && !self.claimed.conflict(&claims) {
                     return self.run(input, thread, sink);
                 }
                 self.holds_a_thread |= thread.is_some();
@@ -141,6 +148,13 @@ impl Schedule {
             _ => return,
         };
         self.held.push_back(held);
+    }
+
+    /// An event that waits may yet start the clock that this one is near to.
+    pub fn hold_foresight(&mut self, event: &Event, bound: Time) {
+        if !self.is_idle() && (self.is_blocked || self.claimed.conflict(&self.dependencies.of_event(event))) {
+            self.held.push_back(Held::Foresight(OwnedEvent::of(event), bound));
+        }
     }
 
     fn run(&mut self, input: &Input, mut thread: Option<Box<dyn Waiting>>, sink: &mut Sink) {
@@ -194,6 +208,10 @@ impl Schedule {
         {
             match next {
                 Held::Event(event, thread) => self.admit(&Input::Event(event.get()), thread, sink),
+                Held::Foresight(event, bound) => {
+                    sink.session.monitor.doubt_clocks_near(&event.get(), bound);
+                    self.hold_foresight(&event.get(), bound);
+                }
                 Held::Other(input) => self.admit(&input, None, sink),
             }
         }

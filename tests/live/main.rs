@@ -78,6 +78,8 @@ macro_rules! trials_of_both_engines {
 }
 
 fn main() {
+    // The service refuses files that a group can write.
+    nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
     let trials = [
         cases::trials(),
         matrix::trials(),

@@ -18,14 +18,12 @@ const GOOD: &str = "specs:\n  work:\n    file: spec.plv\n    target: { exe: /bin
 
 fn check(scratch: &Scratch, config: &str) -> Output {
     let config = scratch.write("pltrace.yaml", config);
-    scratch.shell("chmod -f go-w pltrace.yaml");
     pltrace().args(["serve", "--check", "--config"]).arg(config).output().unwrap()
 }
 
 fn with_spec(spec: &str) -> Scratch {
     let scratch = Scratch::new();
     scratch.write("spec.plv", spec);
-    scratch.shell("chmod go-w spec.plv");
     scratch
 }
 
@@ -91,7 +89,7 @@ fn what_another_user_can_write_is_refused() {
     ];
     for (change, said) in changes {
         let scratch = with_spec(r#"import "inner/part.plv";"#);
-        scratch.shell(&format!("umask 022; mkdir inner; echo '{WORK}' > inner/part.plv"));
+        scratch.shell(&format!("mkdir inner; echo '{WORK}' > inner/part.plv"));
         assert!(check(&scratch, GOOD).status.success());
         scratch.shell(change);
         assert_refused(&check(&scratch, GOOD), &["refusing", said]);

@@ -45,6 +45,7 @@ fn monitors_share_the_instances() {
         ["[0, 2]", "[1]"].map(|own| Service::start("monitor", &config(own))),
     );
     monitors.iter().for_each(|monitor| _ = monitor.await_all("hosts", 1));
+    target.call(1, 1);
     target.call(3, 900);
     let violations = |monitor: &Service| {
         Vec::from_iter(monitor.status().iter().map(|share| share["violations"].as_u64().unwrap()))

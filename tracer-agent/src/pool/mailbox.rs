@@ -11,6 +11,8 @@ use super::{Chunk, IS_CLOSED, Pool};
 const SPIN_NANOS: u64 = 20_000;
 /// Waking pltrace takes longer than that. Only waits that follow each other this closely spin even then, to keep it awake.
 pub const CLOSE_NANOS: u64 = 250_000;
+/// Any other gives a pltrace that is awake only as long as it takes for a plain answer.
+const GLANCE_NANOS: u64 = 3_000;
 /// A thread that sleeps notices this late that pltrace has died.
 const SLICE_NANOS: u64 = 50_000_000;
 const PATIENT_SLICE_NANOS: u64 = 999_000_000;
@@ -83,7 +85,11 @@ impl Mailbox {
         };
         let is_busy = since.wrapping_sub(self.last_wait.load(Relaxed)) < CLOSE_NANOS;
         self.last_wait.store(since, Relaxed);
-        let spin = || if pool.ring() && !is_busy { 0 } else { SPIN_NANOS };
+        let spin = || match (pool.ring(), is_busy) {
+            (_, true) => SPIN_NANOS,
+            (false, _) => GLANCE_NANOS,
+            (true, _) => 0,
+        };
         let (deadline, mut spins_until, mut has_called) =
             (since.saturating_add(patience), since + spin(), false);
         loop {

@@ -17,10 +17,11 @@ const KERNELS: [(&str, &str); 2] = [
 
 /// The arguments of each run of the live tests. What makes a million calls would take too long.
 const SELECTIONS: [&str; 6] = [
-    "'(gcc -g -O2)'",
-    "--exact 'matrix::gcc -O2 (auto)' 'matrix::gcc -O2 (inline)'",
+    "'(gcc -g -O2, auto)'",
+    "'matrix::gcc -O2 ('",
     "live::attaching:: --skip losses --skip killed",
-    "processes::",
+    // Hooks under --exe need a later kernel than the oldest.
+    "processes:: --skip '(inline)'",
     "loading::",
     "doctor",
 ];

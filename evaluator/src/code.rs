@@ -61,6 +61,12 @@ pub enum Effect {
     Call(u32),
 }
 
+impl Effect {
+    pub fn call(self) -> Option<u32> {
+        if let Self::Call(call) = self { Some(call) } else { None }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[repr(u8)]
 pub enum Op {

@@ -143,7 +143,7 @@ fn collect(
             let starts = matches!(&scope.kind, ScopeKind::Upon(start) if start.event == event);
             touch(Resource::Instances(id), trigger.keys, starts || is_sliced);
             // An inner `upon`, or a rule that omits a key, finds the instances that a `foreach` has started.
-            for outer in std::iter::successors(Some(id), |&scope| model.scopes[scope].parent) {
+            for outer in model.enclosing_scopes(id) {
                 let is_visited = matches!(model.scopes[outer].kind, ScopeKind::Foreach)
                     && !trigger.keys.named.covers(model.scopes[outer].all_keys());
                 touch(Resource::Instances(outer), trigger.keys, is_visited);

@@ -55,6 +55,14 @@ pub struct EventType {
     pub is_elsewhere: bool,
 }
 
+impl EventType {
+    /// Whether [sampling](Self::sample) drops an event with these arguments.
+    #[inline(always)]
+    pub fn leaves_out(&self, arguments: &[Value]) -> bool {
+        self.sample.is_some_and(|(key, share)| !share.includes(&arguments[key]))
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Parameter {
     /// For a field, its path, such as `card.number`.

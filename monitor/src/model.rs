@@ -49,6 +49,11 @@ pub(crate) enum ScopeKind {
 }
 
 impl Model {
+    /// A scope, and then those around it.
+    pub fn enclosing_scopes(&self, scope: usize) -> impl Iterator<Item = usize> {
+        std::iter::successors(Some(scope), |&scope| self.scopes[scope].parent)
+    }
+
     pub fn is_timer(&self, event: EventId) -> bool {
         self.timers.iter().any(|timer| timer.event == event)
     }

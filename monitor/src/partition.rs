@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use pltrace_evaluator::Effect;
 
-use crate::model::{Model, Rule, Scope, Trigger};
+use crate::model::{Model, Scope, Trigger};
 use crate::usage::Usage;
 use crate::{Diagnostic, EventId, Sources, Span};
 
@@ -143,7 +143,7 @@ impl<'a> Search<'a> {
             for &emitted in &usage.emits {
                 let own = |trigger: &Trigger| {
                     key.zip(position(trigger))
-                        .is_some_and(|(key, position)| passes_key(rule, emitted, key, position))
+                        .is_some_and(|(key, position)| passes_key(&usage, emitted, key, position))
                 };
                 let receivers =
                     |scope: &'a Scope| scope.triggers().filter(move |trigger| trigger.event == emitted);
@@ -184,8 +184,8 @@ impl<'a> Search<'a> {
 }
 
 /// Whether each `emit` of that event has the instance's own key at that position.
-fn passes_key(rule: &Rule, emitted: EventId, key: usize, position: usize) -> bool {
-    Usage::of(&rule.body)
+fn passes_key(usage: &Usage, emitted: EventId, key: usize, position: usize) -> bool {
+    usage
         .emitted_keys
         .iter()
         .filter(|(event, _)| *event == emitted)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use pltrace_evaluator::{Effect, Time, Value};
 
-use crate::model::{Model, ScopeKind};
+use crate::model::ScopeKind;
 use crate::syntax::ast::Pattern;
 use crate::trace::{Format, Trace, TraceError};
 use crate::usage::Usage;
@@ -191,8 +191,7 @@ impl Profile {
 
 fn part(spec: &Spec, (number, piece): (usize, &Piece), tally: &Tally) -> Part {
     let (model, usage) = (&spec.model, &piece.usage);
-    let call = |effect: &Effect| if let &Effect::Call(call) = effect { Some(call) } else { None };
-    let calls = Vec::from_iter(usage.effects.iter().filter_map(call));
+    let calls = Vec::from_iter(usage.effects.iter().filter_map(|effect| effect.call()));
     let made = |call: &u32| tally.calls.get(call).copied().unwrap_or_default();
     let nanos = |call: &u32| {
         let (times, nanos) = tally.times.get(spec.call_text(*call)).copied().unwrap_or_default();
@@ -200,7 +199,8 @@ fn part(spec: &Spec, (number, piece): (usize, &Piece), tally: &Tally) -> Part {
     };
     let is_system_side = |call: &u32| spec.call(*call).side.is_some();
     let (has_system_calls, reads_state) = (calls.iter().any(is_system_side), !usage.reads.is_empty());
-    let is_in_upon = is_in_upon(model, piece.scope);
+    let is_in_upon =
+        model.enclosing_scopes(piece.scope).any(|id| matches!(model.scopes[id].kind, ScopeKind::Upon(_)));
     let side = match piece.span {
         _ if reads_state || !calls.iter().all(is_system_side) => Side::Monitor,
         None if is_in_upon || !usage.emits.is_empty() => Side::Monitor,
@@ -228,12 +228,6 @@ fn part(spec: &Spec, (number, piece): (usize, &Piece), tally: &Tally) -> Part {
         needs_thread: is_mixed || !usage.emits.is_empty() || usage.effects.len() > calls.len(),
         can_lead: is_java || !is_in_upon,
     }
-}
-
-fn is_in_upon(model: &Model, scope: usize) -> bool {
-    let mut lineage =
-        std::iter::successors(Some(&model.scopes[scope]), |scope| Some(&model.scopes[scope.parent?]));
-    lineage.any(|scope| matches!(scope.kind, ScopeKind::Upon(_)))
 }
 
 /// Gives the cost as it is, and as advised. Of equal placements, that which moves least wins.

@@ -187,21 +187,19 @@ impl<'a> Checker<'a> {
         Root::Local(self.rule.locals - 1)
     }
 
-    fn enclosing_scopes(&self, scope: usize) -> impl Iterator<Item = usize> {
-        std::iter::successors(Some(scope), |&scope| self.model.scopes[scope].parent)
-    }
-
     fn binding(&self, name: &str) -> Option<&Binding> {
         self.frame.bindings.iter().rev().find(|(bound, _)| bound == name).map(|(_, binding)| binding)
     }
 
     fn meaning(&self, name: &str) -> Option<Meaning<'a>> {
-        self.enclosing_scopes(self.frame.scope).find_map(|scope| self.scopes[scope].names.get(name).copied())
+        self.model
+            .enclosing_scopes(self.frame.scope)
+            .find_map(|scope| self.scopes[scope].names.get(name).copied())
     }
 
     fn visible_names(&self) -> impl Iterator<Item = &str> {
         let declared =
-            self.enclosing_scopes(self.frame.scope).flat_map(|scope| self.scopes[scope].names.keys());
+            self.model.enclosing_scopes(self.frame.scope).flat_map(|scope| self.scopes[scope].names.keys());
         self.frame.bindings.iter().map(|(name, _)| name).chain(declared).map(SmolStr::as_str)
     }
 

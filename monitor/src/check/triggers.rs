@@ -34,7 +34,8 @@ impl Checker<'_> {
     /// An event that can start an instance must name the keys of every `foreach` around it: an instance
     /// of that `foreach` would otherwise have to remember events from before its key was seen.
     fn note_omissions(&mut self, trigger: &Trigger, span: Span, starts_instances: bool) {
-        let scopes: Vec<_> = self.enclosing_scopes(self.rule.scope).filter(|_| starts_instances).collect();
+        let scopes: Vec<_> =
+            self.model.enclosing_scopes(self.rule.scope).filter(|_| starts_instances).collect();
         for scope in scopes {
             if !trigger.keys.named.covers(self.model.scopes[scope].own_keys()) {
                 self.scopes[scope].omission.get_or_insert(span);
@@ -174,6 +175,7 @@ impl Checker<'_> {
     fn note_component(&mut self, key: usize, event: EventId, span: Span) {
         let Some(component) = self.model.events[event.index()].component.clone() else { return };
         let owner = self
+            .model
             .enclosing_scopes(self.rule.scope)
             .find(|&scope| self.model.scopes[scope].own_keys().has(key));
         let components = &mut self.scopes[owner.unwrap_or(self.rule.scope)].key_components;

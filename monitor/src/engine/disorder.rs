@@ -51,7 +51,7 @@ impl Disorder {
     }
 
     fn mark(&mut self, scope: usize, key: Key, serial: u64) {
-        self.shapes.extend(Some((scope, key.bound)).filter(|shape| !self.shapes.contains(shape)));
+        add(&mut self.shapes, (scope, key.bound));
         self.marks.insert(select(scope, key), serial);
     }
 }
@@ -62,11 +62,11 @@ fn select(scope: usize, key: Key) -> Selection {
 
 impl Reach {
     fn new(model: &Model) -> Self {
-        let lineage = |scope: usize| std::iter::successors(Some(scope), |&scope| model.scopes[scope].parent);
         let mut spills = vec![Vec::new(); model.scopes.len()];
         for (id, scope) in model.scopes.iter().enumerate() {
             for (variable, _) in scope.rules.iter().flat_map(|rule| Usage::of(&rule.body).writes) {
-                lineage(id)
+                model
+                    .enclosing_scopes(id)
                     .take_while(|&inner| inner != variable.scope)
                     .for_each(|inner| add(&mut spills[inner], variable.scope));
             }
@@ -79,7 +79,8 @@ impl Reach {
                 // Ending an instance stops the clocks of those inside it.
                 let ends = writes && matches!(resource, Resource::Instances(_));
                 let is_reached = |&scope: &usize| {
-                    lineage(scope)
+                    model
+                        .enclosing_scopes(scope)
                         .take(if ends { usize::MAX } else { 1 })
                         .any(|outer| outer == resource.scope())
                 };

@@ -223,8 +223,7 @@ impl Context<'_> {
             }
             Report::Log(log) => self.observer.log(&log),
             Report::Action(effect, arguments) => {
-                let call =
-                    if let Effect::Call(call) = effect { Some(self.spec.call_text(call)) } else { None };
+                let call = effect.call().map(|call| self.spec.call_text(call));
                 self.observer.act(&Action { effect, call, arguments: &arguments, stamp });
             }
         }

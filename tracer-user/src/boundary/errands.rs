@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use pltrace_monitor::{Answer, Effect, Printable, Question, Stamp, Time, Value};
+use pltrace_monitor::{Answer, Printable, Question, Stamp, Time, Value};
 
 use super::workers::Worker;
 use super::{Boundary, Outcome, Waiting};
@@ -166,9 +166,8 @@ impl Boundary {
         }
         self.servants.extend(self.late_servants.extract_if(.., |servant| servant.poll().is_some()));
         for gone in Vec::from_iter(self.servants.extract_if(.., |servant| servant.is_gone())) {
-            let calls = self.spec.interventions().iter().filter_map(|intervention| {
-                if let Effect::Call(call) = intervention.effect { Some(call) } else { None }
-            });
+            let calls =
+                self.spec.interventions().iter().filter_map(|intervention| intervention.effect.call());
             self.orphaned.extend(calls.filter(|&call| gone.can_make(call)));
         }
         // An object has a meaning only in its own process.

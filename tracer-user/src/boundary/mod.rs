@@ -119,9 +119,7 @@ impl Boundary {
             (_, Some(thread)) => thread.enforce(effect, arguments),
             (_, None) => Err(anyhow!("no thread waits for it")),
         };
-        let name = || format!("{effect:?}").to_lowercase();
-        self.failures
-            .extend(outcome.err().map(|error| format!("`{}` could not be carried out: {error:#}", name())));
+        self.failures.extend(outcome.err().map(|error| not_carried_out(effect, &error)));
     }
 
     fn perform(&mut self, effect: Effect, arguments: &[Value], stamp: Stamp) -> Result<()> {
@@ -134,4 +132,8 @@ impl Boundary {
             (_, None) => signal(&arguments[0], stamp),
         }
     }
+}
+
+pub fn not_carried_out(effect: Effect, error: &anyhow::Error) -> String {
+    format!("`{}` could not be carried out: {error:#}", format!("{effect:?}").to_lowercase())
 }

@@ -57,7 +57,7 @@ pub fn load(path: &Path) -> Result<Option<Result<Snapshot, CheckpointError>>> {
     }
 }
 
-pub fn parse(bytes: &[u8]) -> Result<Snapshot, CheckpointError> {
+fn parse(bytes: &[u8]) -> Result<Snapshot, CheckpointError> {
     let (line, mut rest) = bytes.split_at(memchr::memchr(b'\n', bytes).map_or(0, |end| end + 1));
     match str::from_utf8(line).ok().and_then(|line| line.strip_prefix(TITLE)?.trim_end().parse().ok()) {
         Some(CHECKPOINT_VERSION) => {}

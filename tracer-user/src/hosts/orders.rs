@@ -122,7 +122,7 @@ impl Tracer {
             Demand::Release { ticket, effects } => self.release(ticket, effects),
             Demand::Signal { name, pid, time } => self
                 .signal(name, pid, time)
-                .unwrap_or_else(|error| self.fail(&format!("`signal` could not be carried out: {error:#}"))),
+                .unwrap_or_else(|error| self.fail(&boundary::not_carried_out(Effect::Signal, &error))),
             Demand::Keep { share, before, objects } => {
                 _ = self.kept.get_mut(share as usize).map(|kept| *kept = (before, objects))
             }
@@ -175,10 +175,7 @@ impl Tracer {
                 .context(NOT_IN_THE_SPEC)
                 .and_then(|()| self.require(effect, &arguments, Some(held.event)));
             if let Err(error) = outcome.and_then(|()| thread.enforce(effect, &arguments)) {
-                self.fail(&format!(
-                    "`{}` could not be carried out: {error:#}",
-                    format!("{effect:?}").to_lowercase()
-                ));
+                self.fail(&boundary::not_carried_out(effect, &error));
             }
         }
         match thread.release() {

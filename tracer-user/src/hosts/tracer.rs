@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use async_nats::Message;
-use pltrace_monitor::{Effect, Event, EventId, Input, Object, Share, Spec, Time};
+use pltrace_monitor::{Event, EventId, Input, Object, Share, Spec, Time};
 use tokio::sync::mpsc;
 
 use super::link::{Link, PATIENCE, PAUSE};
@@ -60,7 +60,7 @@ pub struct Tracer {
 }
 
 pub(super) struct Held {
-    /// It is taken out only for the length of a call.
+    /// It is taken out when it is released.
     pub thread: Option<Box<dyn Waiting>>,
     pub event: EventId,
     pub time: Time,
@@ -129,9 +129,7 @@ impl Tracer {
     #[inline(always)]
     fn forward(&mut self, event: &Event, thread: Option<Box<dyn Waiting>>) {
         let declared = self.spec.event_type(event.id);
-        if !declared.is_declared
-            || declared.sample.is_some_and(|(key, share)| !share.includes(&event.arguments[key]))
-        {
+        if !declared.is_declared || declared.leaves_out(event.arguments) {
             return;
         }
         self.events += 1;
@@ -169,13 +167,11 @@ impl Tracer {
                 has_enforced: thread.has_enforced(),
                 waits: !thread.has_gone_on(),
             };
-            for intervention in self.spec.interventions() {
-                if let Effect::Call(call) = intervention.effect {
-                    report.answers.extend(
-                        std::iter::from_fn(|| thread.take_answer(call))
-                            .map(|outcome| (call, reply_of(outcome))),
-                    );
-                }
+            for call in self.spec.interventions().iter().filter_map(|intervention| intervention.effect.call())
+            {
+                report.answers.extend(
+                    std::iter::from_fn(|| thread.take_answer(call)).map(|outcome| (call, reply_of(outcome))),
+                );
             }
             let outbox = &mut self.outboxes[*share];
             outbox.report(&report);

@@ -25,7 +25,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// A destination that outlasts an attachment.
 pub trait Watcher: Destination {
     /// Comes before each attachment.
-    fn begin(&mut self, _joined_late: bool) {}
+    fn begin(&mut self, joined_late: bool);
 
     fn end(&mut self) {}
 

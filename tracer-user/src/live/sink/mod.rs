@@ -78,8 +78,7 @@ impl<'a> Sink<'a> {
 
     #[inline(never)]
     fn is_left_out(&self, event: &Event) -> bool {
-        let sample = self.session.monitor.spec().event_type(event.id).sample;
-        sample.is_some_and(|(key, share)| !share.includes(&event.arguments[key]))
+        self.session.monitor.spec().event_type(event.id).leaves_out(event.arguments)
     }
 
     #[inline(never)]

@@ -35,6 +35,7 @@ pub struct Resident {
     pub decoder: Decoder,
     /// Where a hook calls.
     pub entry: u64,
+    unwinder_table: u64,
     pub linkage: Rc<RefCell<Linkage>>,
     pub haste: Haste,
     pool_size: Size,
@@ -114,9 +115,11 @@ impl Resident {
             memory.write(lodging.at(offset_of!(Home, inherited.pool_bytes)), pool_bytes)?;
             memory.write(lodging.at(offset_of!(Home, inherited.allowed)), allowed_by(&remote.sandbox))?;
             let reader = settle(&mut remote, (&memory, thread), (&lodging, pool_size), part)?;
-            Ok((reader, lodging.load(&mut remote, &memory, &agent, false)? + agent.offset_of(ENTRY_SYMBOL)?))
+            let base = lodging.load(&mut remote, &memory, &agent, false)?;
+            Ok((reader, base + agent.offset_of(ENTRY_SYMBOL)?, base + agent.offset_of(UNWINDER_SYMBOL)?))
         };
-        let (reader, entry) = furnish().inspect_err(|_: &anyhow::Error| _ = remote.unmap((home, bytes)))?;
+        let (reader, entry, unwinder_table) =
+            furnish().inspect_err(|_: &anyhow::Error| _ = remote.unmap((home, bytes)))?;
         drop(remote);
         let (files, hooked) = Default::default();
         let linkage = RefCell::new(Linkage { pool: lodging.pool(), ..Linkage::default() }).into();
@@ -129,6 +132,7 @@ impl Resident {
             reader,
             decoder: Decoder::default(),
             entry,
+            unwinder_table,
             files,
             hooked,
         })
@@ -160,6 +164,7 @@ impl Resident {
             reader,
             decoder: Decoder::default(),
             entry: self.entry,
+            unwinder_table: self.unwinder_table,
             pool_size: self.pool_size,
             files,
             hooked,
@@ -227,11 +232,10 @@ impl Resident {
     }
 
     fn name_unwinder(&self) -> Result<()> {
-        let (linkage, agent) = (self.linkage.borrow(), Loadable::parse(&ALIGNED_AGENT)?);
+        let linkage = self.linkage.borrow();
         let functions = linkage.library.unwinder.iter().map(|&symbol| linkage.address(symbol, 0));
         let functions = functions.collect::<Result<Vec<_>>>().unwrap_or_default();
-        let table = self.entry - agent.offset_of(ENTRY_SYMBOL)? + agent.offset_of(UNWINDER_SYMBOL)?;
-        self.memory.write_all(table, bytemuck::cast_slice(&functions))
+        self.memory.write_all(self.unwinder_table, bytemuck::cast_slice(&functions))
     }
 
     fn change(
